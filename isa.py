@@ -1,0 +1,141 @@
+"""Invariant Slot Attention (Biza et al. 2023): each slot sees the image from its own centre.
+
+Plain Slot Attention tells a feature where it is in the image, so a slot must spend itself on
+position, and the decoder must learn every shape at every place. Here a slot carries a position and
+a scale beside its vector, and all coordinates are measured in that frame. An object that moves or
+grows keeps its vector; only the frame changes. The frame needs no network: it is the mean and the
+spread of the slot's own attention.
+
+    features --> + code((grid - position) / scale) --> attention --> slots --> decoder
+                              ^                            |                      ^
+                              +------ position, scale -----+----------------------+
+
+    python disa.py --dataset tetrominoes --model isa
+
+Shapes:  B images   K slots   D numbers a slot   C channels   H hidden units   N feature positions
+Equation numbers are those of the DISA paper (Majellaro et al. 2025), section 2.2.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from slot_attention import EPSILON, Decoder, Drawing, Encoder, Slots, SlotUpdate, compete, float32, grid
+
+SMALLEST, LARGEST = 0.001, 2.0  # a scale is a divisor, and the image is 2 wide
+
+
+def pool(weights: Tensor, values: Tensor) -> Tensor:
+    """Each slot's weighted mean of its own values: (B, K, N) and (B, K, N, H) give (B, K, H)."""
+    return (weights[:, :, None] @ values)[:, :, 0]
+
+
+class InvariantSlotAttention(nn.Module):
+    points: Tensor
+
+    def __init__(self, channels: int, size: int, dim: int, slots: int, iterations: int, hidden: int, *,
+                 learn_frames: bool = True, use_scale: bool = True, reach: float = 5,
+                 first_scale: float = 0.1) -> None:
+        super().__init__()
+        self.iterations, self.learn_frames, self.use_scale = iterations, learn_frames, use_scale
+        self.reach, self.first_scale = reach, first_scale
+        # Unlike Slot Attention's, these slots are learned one by one, which fixes K.
+        self.first_slots = nn.Parameter(torch.randn(slots, dim))
+        if learn_frames:
+            self.first_positions = nn.Parameter(2 * torch.rand(slots, 2) - 1)
+            if use_scale:
+                self.first_scales = nn.Parameter(first_scale + 0.01 * torch.randn(slots, 2))
+        self.norm = nn.LayerNorm(channels)
+        self.key, self.value = nn.Linear(channels, dim), nn.Linear(channels, dim)  # k and v of Eq. 3
+        self.code = nn.Linear(2, dim)                                              # g
+        self.key_norm, self.value_norm = nn.LayerNorm(dim), nn.LayerNorm(dim)
+        self.hidden, self.out = nn.Linear(dim, hidden), nn.Linear(hidden, dim)     # f, one for both
+        self.query = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, dim))
+        self.update = SlotUpdate(dim, 128)
+        self.register_buffer("points", grid(size), persistent=False)
+
+    def relative(self, points: Tensor, slots: Slots) -> Tensor:
+        """Eq. 3: G^i = (G - position) / scale. Points (N, 2) become (B, K, N, 2)."""
+        assert slots.position is not None
+        offset = points - slots.position[:, :, None]
+        # Not in the equation: the released code divides by 5 scales (`reach`), so that a whole
+        # object lies well inside [-1, 1].
+        return offset if slots.scale is None else offset / (self.reach * slots.scale[:, :, None])
+
+    def frame(self, attention: Tensor, weights: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Eq. 4: a slot's position and scale are the mean and the deviation of its attention."""
+        with float32(weights):
+            position = weights @ self.points                                # (B, K, 2)
+            if not self.use_scale:
+                return position, None
+            squares = (self.points.T.contiguous() - position[..., None]).square()  # (B, K, 2, N)
+            share = (attention + EPSILON)[:, :, None]                       # (B, K, 1, N)
+            variance = (share * squares).sum(dim=-1) / share.sum(dim=-1)    # (B, K, 2)
+            return position, variance.sqrt().clamp(SMALLEST, LARGEST)
+
+    def start(self, noise: Tensor) -> Slots:
+        """The slots before they have seen anything. `noise` is (B, K, D + 4)."""
+        jitter, for_position, for_scale = noise.split([noise.shape[-1] - 4, 2, 2], dim=-1)
+        scale = None
+        if self.learn_frames:
+            position = self.first_positions.clamp(-1, 1).expand_as(for_position)
+        else:
+            position = torch.erf(for_position / 2**0.5)                     # N(0, 1) becomes U(-1, 1)
+        if self.use_scale:
+            scale = self.first_scales if self.learn_frames else self.first_scale + 0.1 * for_scale
+            scale = scale.clamp(SMALLEST, LARGEST).expand_as(for_scale)
+        return Slots(self.first_slots + jitter, noise.new_empty(0), position, scale)
+
+    def forward(self, features: Tensor, noise: Tensor) -> Slots:
+        features = self.norm(features)[:, None]                             # (B, 1, N, C)
+        keys, values = self.key(features), self.value(features)             # (B, 1, N, D)
+        slots = self.start(noise)
+        first = vectors = slots.vectors                                     # (B, K, D)
+
+        # One pass more than there are updates: the last only finds the final slots' attention.
+        for iteration in range(self.iterations + 1):
+            if iteration == self.iterations - 1:
+                # The bi-level trick (Jia et al. 2022): the value is unchanged, but the gradient
+                # skips the early updates and goes straight to the learned first slots. It still
+                # reaches the early passes through position and scale.
+                vectors = vectors.detach() + (first - first.detach())
+
+            # Eq. 3 (and Eq. 5): K^i = f(k(X) + g(G^i)). Every slot has keys of its own.
+            code = self.code(self.relative(self.points, slots))             # (B, K, N, D)
+            hidden = self.hidden(self.key_norm(keys + code)).relu()         # (B, K, N, H)
+
+            # f's last layer is linear, so it can move from N keys to one query:
+            # q . (W h + b) = (W^T q) . h + q . b
+            with float32(vectors):
+                queries = self.query(vectors) * vectors.shape[-1] ** -0.5   # (B, K, D)
+                moved, offset = queries @ self.out.weight, queries @ self.out.bias
+            logits = (hidden @ moved[..., None])[..., 0] + offset[..., None]  # (B, K, N)
+            attention, weights = compete(logits)
+
+            if iteration < self.iterations:
+                # Eq. 3: V^i = f(v(X) + g(G^i)). The weights sum to one, so the same layer can
+                # wait until after the mean: mean(W h + b) = W mean(h) + b
+                hidden = self.hidden(self.value_norm(values + code)).relu()  # (B, K, N, H)
+                vectors = self.update(vectors, self.out(pool(weights, hidden)))
+            slots = Slots(vectors, attention, *self.frame(attention, weights))
+        return slots
+
+
+class ISA(nn.Module):
+    def __init__(self, encoder: Encoder, attention: InvariantSlotAttention, decoder: Decoder,
+                 dim: int, gain: float = 1) -> None:
+        super().__init__()
+        self.encoder, self.attention, self.decoder, self.gain = encoder, attention, decoder, gain
+        self.decoder_code = nn.Linear(2, dim)
+
+    def encode(self, image: Tensor, noise: Tensor) -> Slots:
+        # No position code here: the features stay the same wherever the object is.
+        return self.attention(self.encoder(image), noise)
+
+    def decode(self, slots: Slots, where: Tensor | None = None) -> Drawing:
+        # The decoder draws in the slot's frame too, so moving the frame moves the object.
+        locate = partial(self.attention.relative, slots=slots)
+        vector, slope = slots.vectors + self.decoder_code.bias, self.decoder_code.weight.T
+        out = self.decoder(vector, slope, locate, where)                    # (B, K, P, 4)
+        return Drawing(self.gain * out[..., 3], out[..., :3])
