@@ -1,0 +1,176 @@
+"""Where a run computes: device, precision, compilation, and how a batch is shared out.
+
+Nothing here changes what is learned. Every process draws the same whole batch and the same noise,
+and works on its own pieces of it, so the gradient is the same however the batch is cut.
+"""
+
+import atexit
+import ctypes
+import os
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Literal, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from support import UserError
+
+M = TypeVar("M", bound=nn.Module)
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Activations that a CPU holds at once. A constant, because another cut would round differently.
+CPU_BYTES = 2 << 30
+
+
+@dataclass
+class MachineSettings:
+    """Flags of every training script that a resumed run may change."""
+
+    data: str = ""       # files already on disk: an archive, a folder or a record file
+    out: str = ""        # the run folder; by default runs/MODEL-DATASET-PRESET-seedN
+    init: str = ""       # a run whose weights a new run starts from
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"       # auto: the first of cuda, mps and cpu
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"  # auto: the fastest that the hardware has
+    compile: Literal["auto", "on", "off"] = "auto"               # torch.compile; auto: on CUDA, with CUDA graphs
+    accumulate: int = 0  # pieces that each process cuts its share of a batch into; 0: as few as fit in memory
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if name == "auto":
+        name = next(kind for kind, there in present.items() if there)
+    if not present[name]:
+        raise UserError(f"--device {name} was asked for, but PyTorch finds no such device here")
+    if name == "cpu" and platform.libc_ver()[0] == "glibc":
+        # glibc hands every large freed block back to the kernel, and the next step pays a page
+        # fault for each 4 kB of it. Turning off M_MMAP_MAX and M_TRIM_THRESHOLD keeps the memory.
+        ctypes.CDLL(None).mallopt(-4, 0)
+        ctypes.CDLL(None).mallopt(-1, -1)
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if name == "cuda" else torch.device(name)
+
+
+def choose_precision(device: torch.device) -> str:
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return "bf16" if device.type == "cpu" and native else "fp32"
+
+
+class Machine:
+    def __init__(self, settings: MachineSettings) -> None:
+        self.device = choose_device(settings.device)
+        self.cuda = self.device.type == "cuda"
+        if self.cuda:
+            torch.cuda.set_device(self.device)
+            torch.backends.cudnn.benchmark = True
+        self.precision = choose_precision(self.device) if settings.precision == "auto" else settings.precision
+        self.compile = self.cuda if settings.compile == "auto" else settings.compile == "on"
+        self.accumulate = settings.accumulate
+        # fp16 cannot hold small gradients, so the loss is scaled up. bf16 has fp32's range.
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
+        self.rank, self.world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        if self.world > 1 and not dist.is_initialized():
+            dist.init_process_group("cpu:gloo,cuda:nccl" if self.cuda else "gloo", timeout=timedelta(hours=6))
+            atexit.register(dist.destroy_process_group)
+
+    def autocast(self) -> torch.autocast:
+        # No cache of cast weights: one made under no_grad would cut the gradient of a later use.
+        return torch.autocast(self.device.type, PRECISIONS[self.precision], self.precision != "fp32", cache_enabled=False)
+
+    def free_bytes(self) -> int:
+        if self.cuda:
+            return torch.cuda.mem_get_info(self.device)[0]
+        return torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
+
+    def place(self, model: M) -> M:
+        return model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def prepare(self, model: nn.Module, units: int, batch: list[Tensor]) -> nn.Module:
+        """The module to call in a step. Also decides how to cut batches of `units` images (or pairs).
+
+        The model is tried on the first unit of `batch`, to measure what it keeps for the backward pass.
+        """
+        if units < self.world:
+            raise UserError(f"--batch-size is too small to share among {self.world} processes")
+        learned = [p for p in model.parameters() if p.requires_grad]
+        for parameter in learned:  # outside CUDA graphs' memory, which each replay overwrites
+            parameter.grad = torch.zeros_like(parameter)
+        share = -(-units // self.world)
+        count = self.accumulate or self.count_pieces(share, learned, lambda: model(*(part[:1] for part in batch)))
+        count = min(int(self.largest(count)), units // self.world)
+        edges = [units * (self.rank * count + i) // (self.world * count) for i in range(count + 1)]
+        self.units, self.cuts = units, [slice(a, b) for a, b in zip(edges, edges[1:], strict=False)]
+
+        self.wrapped = model
+        if self.compile:
+            self.wrapped = torch.compile(model, dynamic=False, mode="reduce-overhead" if self.cuda else None)  # type: ignore[assignment]
+        if self.world > 1:
+            self.wrapped = DistributedDataParallel(self.wrapped, broadcast_buffers=False)
+        return self.wrapped
+
+    def count_pieces(self, share: int, learned: list[nn.Parameter], try_one: Callable[[], Any]) -> int:
+        kept: dict[int, Tensor] = {}
+        shapes = {shape for p in learned for shape in (p.shape, p.shape[::-1])}  # weights don't grow with the batch
+
+        def count(tensor: Tensor) -> Tensor:
+            if tensor.shape not in shapes:
+                kept[tensor.untyped_storage().data_ptr()] = tensor
+            return tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor), self.autocast():
+            try_one()
+        each = sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
+        kept.clear()
+        room = CPU_BYTES
+        if self.device.type != "cpu":
+            # Still to come: Adam's two moments and the half-precision copy of each weight. Half of
+            # the rest is left for the backward pass's own tensors and for CUDA graphs.
+            room = (self.free_bytes() - 10 * sum(p.numel() for p in learned)) // 2
+        return next((n for n in range(1, share) if share % n == 0 and each * share // n <= room), share)
+
+    def pieces(self) -> Iterator[tuple[slice, float]]:
+        """This process's pieces of a batch, each with the weight that its mean loss must get."""
+        for cut in self.cuts:
+            torch.compiler.cudagraph_mark_step_begin()
+            # Processes average their gradients once, during the last piece's backward pass.
+            with self.wrapped.no_sync() if self.world > 1 and cut is not self.cuts[-1] else nullcontext():  # type: ignore[operator]
+                yield cut, (cut.stop - cut.start) * self.world / self.units
+
+    def mean(self, value: Tensor) -> Tensor:
+        """The mean over all processes."""
+        if self.world > 1:
+            value = value / self.world
+            dist.all_reduce(value)
+        return value
+
+    def largest(self, number: float) -> float:
+        """The largest of all processes' numbers. It travels between the hosts: no GPU waits for it."""
+        if self.world == 1:
+            return number
+        value = torch.tensor(float(number))
+        dist.all_reduce(value, dist.ReduceOp.MAX)
+        return value.item()
+
+    def backward(self, loss: Tensor) -> None:
+        self.scaler.scale(loss).backward()
+
+    def clip(self, optimisers: list[torch.optim.Optimizer], norm: float) -> None:
+        for optimiser in optimisers:
+            self.scaler.unscale_(optimiser)
+        learned = [p for optimiser in optimisers for group in optimiser.param_groups for p in group["params"]]
+        nn.utils.clip_grad_norm_(learned, norm)
+
+    def step(self, optimisers: list[torch.optim.Optimizer], rate: float) -> None:
+        """Update the weights at `rate` times the peak learning rate, and clear the gradients."""
+        for optimiser in optimisers:
+            for group in optimiser.param_groups:
+                group["lr"] = rate * group["peak_lr"]
+            with self.autocast():  # for Muon's matrix products
+                self.scaler.step(optimiser)
+            optimiser.zero_grad(set_to_none=False)
+        self.scaler.update()
