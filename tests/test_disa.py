@@ -1,0 +1,159 @@
+"""SA, ISA and DISA. Each shortcut in their code is held to the literal equation."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import disa
+from isa import InvariantSlotAttention
+from slot_attention import ConvDecoder, PixelDecoder, SlotUpdate, grid
+from support import optimiser
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def make(model="disa", preset="paper", dataset="tetrominoes", **flags):
+    config = disa.configure(dict(model=model, preset=preset, dataset=dataset, **flags))
+    return config, disa.build(config)
+
+
+def assert_same_function(ours, literal, inputs):
+    torch.testing.assert_close(ours, literal, atol=1e-5, rtol=1e-4)
+    direction = torch.randn_like(ours)
+    for a, b in zip(*(torch.autograd.grad(y, inputs, direction, materialize_grads=True) for y in (ours, literal)), strict=True):
+        torch.testing.assert_close(a, b, atol=1e-4 * (1 + b.abs().max().item()), rtol=0)
+
+
+@pytest.mark.parametrize("dataset, counts", [
+    ("tetrominoes", [235_940, 250_692, 372_212]), ("multi-dsprites", [235_940, 250_844, 372_284]),
+    ("clevr6", [890_372, 898_948, 1_634_976]), ("clevrtex", [890_372, 899_248, 1_635_120])])
+def test_parameter_counts_are_the_released_models(dataset, counts):
+    assert [sum(p.numel() for p in make(model, dataset=dataset)[1].parameters()) for model in ("sa", "isa", "disa")] == counts
+
+
+def test_slot_update_is_a_gru_cell():
+    update, cell = SlotUpdate(8, 16), nn.GRUCell(8, 8)
+    cell.weight_ih, cell.bias_ih = update.from_update.parameters()
+    cell.weight_hh, cell.bias_hh = update.from_slot.parameters()
+    slots, news = torch.randn(2, 5, 8)
+    literal = cell(news, slots)
+    assert_same_function(update(slots, news), literal + update.mlp(literal), list(update.parameters()))
+
+
+@pytest.mark.parametrize("kind, doublings", [("conv", 0), ("conv", 2), ("pixel", 0)])
+def test_decoders_equal_broadcasting(kind, doublings):
+    decoder = ConvDecoder(6, 8, 4, 12, 3, doublings) if kind == "conv" else PixelDecoder(6, 8, 4, 12, 3, waves=3)
+    inputs = vector, slope, centre = [torch.randn(shape, requires_grad=True) for shape in ((2, 3, 6), (2, 6), (2, 3, 1, 2))]
+    side = 12 >> doublings
+    points = (grid(side) - centre) / 0.7
+    canvas = vector[:, :, None] + points @ slope
+    if kind == "conv":
+        literal = decoder.rest(decoder.first(canvas.reshape(6, side, side, 6).permute(0, 3, 1, 2))).flatten(2).mT.reshape(2, 3, 144, 4)
+    else:
+        phases = points @ decoder.frequencies
+        literal = decoder.rest(decoder.from_slot(canvas) + decoder.from_point(torch.cat([points, phases.sin(), phases.cos()], -1)))
+    some = decoder(vector, slope, lambda p: (p - centre) / 0.7, torch.tensor([[5, 140], [0, 77]]))
+    torch.testing.assert_close(some, torch.stack([literal[0][:, [5, 140]], literal[1][:, [0, 77]]]))
+    assert_same_function(decoder(vector, slope, lambda p: (p - centre) / 0.7), literal, [*inputs, *decoder.parameters()])
+
+
+def test_plain_convolutions_start_like_transposed_ones():
+    ours = torch.stack([ConvDecoder(32, 32, 1, 8, 3, 0).rest[-1].weight for _ in range(10)])
+    assert ours.std().item() == pytest.approx(nn.ConvTranspose2d(3200, 1, 3).weight.std().item(), rel=0.05)
+
+
+def test_invariant_attention_equals_equations_1_to_4():
+    m, features, points = InvariantSlotAttention(5, 6, 8, 3, 3, 16), torch.randn(2, 36, 5), grid(6)
+    slots = first = m.first_slots.expand(2, -1, -1)
+    position, scale, x = m.first_positions[None], m.first_scales[None], m.norm(features)[:, None]
+    for iteration in range(4):
+        if iteration == 2:
+            slots = slots.detach() + first - first.detach()
+        code = m.code((points - position[:, :, None]) / (5 * scale[:, :, None]))
+        keys, values = (m.out(m.hidden(norm(f(x) + code)).relu()) for norm, f in ((m.key_norm, m.key), (m.value_norm, m.value)))
+        attention = (torch.einsum("bkd,bknd->bkn", m.query(slots), keys) / 8**0.5).softmax(1) + 1e-8
+        weights = attention / attention.sum(-1, keepdim=True)
+        if iteration < 3:
+            slots = m.update(slots, torch.einsum("bkn,bknd->bkd", weights, values))
+        position = weights @ points
+        scale = torch.einsum("bkn,bknd->bkd", weights, (points - position[:, :, None]) ** 2).sqrt()
+    ours = m(features, torch.zeros(2, 3, 12))
+    assert_same_function(torch.cat(ours, -1), torch.cat([slots, attention, position, scale], -1), list(m.parameters()))
+
+
+def test_sobel_equals_the_doubled_kernels():
+    image, kernel = torch.rand(2, 3, 9, 9), torch.tensor([[2.0, 0, -2], [4, 0, -4], [2, 0, -2]])
+    large = F.interpolate(image, 27, mode="bilinear").reshape(6, 1, 27, 27)
+    edges = (F.conv2d(large, torch.stack([kernel, kernel.T])[:, None]).square().sum(1) + 1e-8).sqrt()
+    torch.testing.assert_close(disa.sobel(image), F.interpolate(edges.view(2, 3, 25, 25).mean(1, True), 9, mode="bilinear"))
+
+
+@pytest.mark.parametrize("dataset", ["tetrominoes", "clevr6"])
+def test_variance_term_is_equation_7(dataset):
+    config = disa.configure(dict(dataset=dataset, preset="paper", batch_size=5, slots=4))
+    vectors = torch.randn(5, 4, 64, requires_grad=True)
+    each = vectors.flatten(0, 1).var(dim=0)
+    literal = each[:32].mean() + each[32:].mean() * (dataset == "clevr6")
+    assert_same_function(disa.variance_term(config, vectors, vectors.detach().mean(dim=(0, 1))), literal, [vectors])
+
+
+@pytest.mark.parametrize("preset", ["paper", "quick"])
+@pytest.mark.parametrize("name", ["sa", "isa", "disa"])
+def test_every_weight_gets_a_gradient_in_mixed_precision(name, preset):
+    config, model = make(name, preset, size=12)
+    with torch.autocast("cpu", cache_enabled=False):
+        batch = disa.draw_batch(config, torch.randint(256, (2, 3, 12, 12)), 1)
+        loss, _ = disa.Reconstruction(model)(*batch)
+        slots = model.encode(*batch[:2])
+    loss.backward()
+    assert {x.dtype for x in (loss, *slots) if x is not None} == {torch.float32}
+    # A softmax over slots cannot see a constant that is added to every slot's mask.
+    silent = [name for name, p in model.named_parameters() if not p.grad.any() and not (p.numel() == 1 and "mask_decoder" in name)]
+    assert silent == []
+
+
+def test_masks_know_nothing_of_colour():
+    config, model = make(size=12)
+    image = torch.rand(2, 3, 12, 12)
+    noise = disa.first_noise(config, image)
+    plain, recoloured = model.encode(image, noise), model.encode(image.flip(1), noise)
+    torch.testing.assert_close(plain.vectors[..., 32:], recoloured.vectors[..., 32:])
+    assert not torch.allclose(plain.vectors[..., :32], recoloured.vectors[..., :32], atol=1e-5)
+    repainted = plain._replace(vectors=torch.cat([torch.randn(2, 4, 32), plain.vectors[..., 32:]], -1))
+    assert torch.equal(model.decode(plain).masks, model.decode(repainted).masks)
+
+
+@pytest.mark.parametrize("name", ["sa", "isa", "disa"])
+def test_a_step_compiles_as_one_graph(name):
+    config, model = make(name, size=8)
+    batch, module = disa.draw_batch(config, torch.randint(256, (2, 3, 8, 8)), 1), disa.Reconstruction(model)
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(module, fullgraph=True, backend="eager")(*batch), module(*batch))
+
+
+def test_plain_noise_shifts_two_images_in_three():
+    shifts = disa.draw_batch(make()[0], torch.zeros(3000, 3, 2, 2), 1)[0]
+    assert torch.equal(shifts, shifts[..., :1, :1].expand_as(shifts)) and 0.29 < shifts.max() <= 0.3
+    assert shifts.flatten(1).any(dim=1).float().mean() == pytest.approx(2 / 3, abs=0.03)
+
+
+def test_steps_stretch_the_schedule():
+    config = disa.configure(dict(dataset="clevrtex", preset="paper", steps=1500, half_life=7))
+    assert (config.warmup, config.variance_start, config.half_life) == (100, 100, 7)
+
+
+def test_muon_matches_pytorchs():
+    ours, theirs = nn.Linear(48, 24), nn.Linear(48, 24)
+    theirs.load_state_dict(ours.state_dict())
+    start = ours.weight.detach().clone()
+    muons = optimiser.build(ours, 1, 0.01, 0.9)[1], torch.optim.Muon([theirs.weight], 0.01, 0, adjust_lr_fn="match_rms_adamw")
+    for _ in range(3):
+        ours.weight.grad = torch.randn(24, 48)
+        theirs.weight.grad = ours.weight.grad.clone()
+        for muon in muons:
+            muon.step()
+    assert (ours.weight - theirs.weight).norm() < 0.03 * (theirs.weight - start).norm()  # theirs rounds to bf16
