@@ -1,0 +1,329 @@
+"""A diffusion model as a slot decoder (Latent Slot Diffusion, Jiang et al. 2023).
+
+A broadcast decoder is too weak to draw textured scenes. A diffusion model is not: noise is added
+to a picture, and a network learns to name that noise. The slots are its only other input, so the
+more they say about the scene, the better it does, and that trains the encoder. To save work, the
+picture is first shrunk to a small grid of latents by Stable Diffusion's frozen autoencoder.
+
+    image -> VAE -> latents -> + noise -> U-Net -> which noise was it?
+                                           ^
+                              slots -------+  (cross-attention)
+
+Shapes:  B images   K slots   D numbers a slot   C channels   H, W cells   T tokens
+Equation numbers are those of Learning to Compose (Jung et al. 2024).
+"""
+
+import re
+from collections import OrderedDict
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from support import UserError
+from support.download import digest, download
+from support.files import cache_folder
+
+# ------------------------------------------------------------------------------------------------
+# Adding noise, and taking it away
+
+LEVELS = 1000
+
+
+class Diffusion(nn.Module):
+    """The noise schedule around a `denoiser(noisy, t, slots)`, which names the noise or the clean picture."""
+
+    alpha_bar: Tensor
+
+    def __init__(self, denoiser: nn.Module, predicts_noise: bool = True) -> None:
+        super().__init__()
+        self.denoiser, self.predicts_noise = denoiser, predicts_noise
+        # Level t turns a share beta_t of the variance into noise, so alpha_bar_t of the signal is left.
+        # These are Stable Diffusion's end points, but L2C joins them by a line, not by a parabola.
+        beta = torch.linspace(0.00085, 0.012, LEVELS)
+        self.register_buffer("alpha_bar", (1 - beta).cumprod(dim=0), persistent=False)
+
+    def amplitudes(self, t: Tensor) -> tuple[Tensor, Tensor]:
+        """Of the signal and of the noise at the levels t (B,), each (B, 1, 1, 1)."""
+        alpha_bar = self.alpha_bar[t][:, None, None, None]
+        return alpha_bar.sqrt(), (1 - alpha_bar).sqrt()
+
+    def add_noise(self, clean: Tensor, t: Tensor, noise: Tensor) -> Tensor:
+        signal, sigma = self.amplitudes(t)
+        return signal * clean + sigma * noise                               # x_t
+
+    def loss(self, clean: Tensor, t: Tensor, noise: Tensor, slots: Tensor) -> Tensor:
+        # Eq. 4: L_Diff = w(t) |D(x_t, t, S) - noise|^2, with w = 1. Naming the clean picture instead
+        # is the same loss with w = (1 - alpha_bar) / alpha_bar: it stresses the high levels, at which
+        # only the slots can help.
+        guess = self.denoiser(self.add_noise(clean, t, noise), t, slots).float()
+        return F.mse_loss(guess, noise if self.predicts_noise else clean)
+
+    def guess_clean(self, noisy: Tensor, t: Tensor, slots: Tensor) -> Tensor:
+        signal, sigma = self.amplitudes(t)
+        guess = self.denoiser(noisy, t, slots).float()
+        return (noisy - sigma * guess) / signal if self.predicts_noise else guess
+
+    @torch.no_grad()
+    def sample(self, slots: Tensor, shape: Sequence[int], steps: int = 25) -> Tensor:
+        """From pure noise to latents (B, *shape), visiting only `steps` of the levels."""
+        levels = torch.linspace(LEVELS - 1, 0, steps + 1, device=slots.device)[:-1].long()[:, None].expand(-1, len(slots))
+        x = torch.randn(len(slots), *shape, device=slots.device)
+        for t, following in zip(levels, levels[1:], strict=False):
+            clean = self.guess_clean(x, t, slots)
+            # An ancestral step (Ho et al. 2020): if the guess were right, the picture at the next
+            # level would be Gaussian. It keeps a part of today's noise, and the rest is new.
+            (signal, sigma), (next_signal, next_sigma) = self.amplitudes(t), self.amplitudes(following)
+            kept = (signal / next_signal) * (next_sigma / sigma)
+            noise = kept * (x - signal * clean) / sigma + (1 - kept**2).sqrt() * torch.randn_like(x)
+            x = self.add_noise(clean, following, noise)
+        return self.guess_clean(x, levels[-1], slots)
+
+
+# ------------------------------------------------------------------------------------------------
+# Blocks, shared by the denoiser, the VAE and L2C's image encoder
+
+
+def waves(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Sines and cosines (..., count) of numbers, at frequencies from 1 down to 1 / 10,000."""
+    phases = values[..., None] * 10_000 ** -(torch.arange(count, device=values.device) / count)
+    return phases.sin(), phases.cos()
+
+
+def as_tokens(x: Tensor) -> Tensor:
+    return x.permute(0, 2, 3, 1).flatten(1, 2)                              # (B, C, H, W) -> (B, H W, C)
+
+
+def as_image(tokens: Tensor, height: int) -> Tensor:
+    return tokens.unflatten(1, (height, -1)).permute(0, 3, 1, 2)            # (B, H W, C) -> (B, C, H, W)
+
+
+class Residual(nn.Module):
+    def __init__(self, inputs: int, outputs: int, time_dim: int = 0, eps: float = 1e-5) -> None:
+        super().__init__()
+        self.norm1, self.conv1 = nn.GroupNorm(32, inputs, eps), nn.Conv2d(inputs, outputs, 3, padding=1)
+        self.time = nn.Linear(time_dim, outputs) if time_dim else None
+        self.norm2, self.conv2 = nn.GroupNorm(32, outputs, eps), nn.Conv2d(outputs, outputs, 3, padding=1)
+        self.conv_shortcut = nn.Conv2d(inputs, outputs, 1) if inputs != outputs else nn.Identity()
+
+    def forward(self, x: Tensor, time: Tensor | None = None) -> Tensor:
+        h = self.conv1(F.silu(self.norm1(x)))
+        if self.time is not None:  # the noise level shifts each channel
+            h = h + self.time(time)[:, :, None, None]
+        return self.conv_shortcut(x) + self.conv2(F.silu(self.norm2(h)))
+
+
+class Attention(nn.Module):
+    """Ordinary attention: unlike in Slot Attention, each query's softmax runs over the keys."""
+
+    def __init__(self, width: int, heads: int, context: int = 0, *, bias: bool = False, out_bias: bool = True,
+                 dropout: float = 0, causal: bool = False) -> None:
+        super().__init__()
+        self.heads, self.dropout, self.causal = heads, dropout, causal
+        self.query = nn.Linear(width, width, bias)
+        self.key, self.value = nn.Linear(context or width, width, bias), nn.Linear(context or width, width, bias)
+        self.out = nn.Linear(width, width, out_bias)
+
+    def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
+        context = x if context is None else context
+        q, k, v = (y.unflatten(2, (self.heads, -1)).transpose(1, 2)         # (B, heads, T, C / heads)
+                   for y in (self.query(x), self.key(context), self.value(context)))
+        dropout = self.dropout if self.training else 0
+        if q.is_cpu and not self.causal:  # there, the fused kernel's backward pass is several times slower
+            mixed = F.dropout((q @ (k * k.shape[-1] ** -0.5).mT).softmax(dim=-1), dropout) @ v
+        else:
+            mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=self.causal)
+        return self.out(mixed.transpose(1, 2).flatten(2))                   # (B, T, C)
+
+
+class SelfAttention(nn.Module):
+    """Lets the cells of a small feature map see each other."""
+
+    def __init__(self, width: int, heads: int, eps: float = 1e-5) -> None:
+        super().__init__()
+        self.group_norm, self.attend = nn.GroupNorm(32, width, eps), Attention(width, heads, bias=True)
+
+    def forward(self, x: Tensor, _slots: Tensor | None = None) -> Tensor:
+        return x + as_image(self.attend(as_tokens(self.group_norm(x))), x.shape[2])
+
+
+class SlotReader(nn.Module):
+    """Stable Diffusion's transformer block, with slots where that model has words."""
+
+    place: Tensor
+
+    def __init__(self, width: int, side: int, slot_dim: int, heads: int = 8) -> None:
+        super().__init__()
+        self.norm, self.enter, self.leave = nn.GroupNorm(32, width, 1e-6), nn.Linear(width, width), nn.Linear(width, width)
+        self.norm1, self.among_cells = nn.LayerNorm(width), Attention(width, heads)
+        self.norm2, self.to_slots = nn.LayerNorm(width), Attention(width, heads, slot_dim)
+        self.norm3, self.widen, self.narrow = nn.LayerNorm(width), nn.Linear(width, 8 * width), nn.Linear(4 * width, width)
+        # A cell must know where it is to find the slot that lies there, and convolutions don't tell it.
+        x, y = torch.meshgrid(torch.arange(side), torch.arange(side), indexing="xy")
+        place = torch.cat([*waves(x.flatten(), width // 4), *waves(y.flatten(), width // 4)], dim=1)
+        self.register_buffer("place", place, persistent=False)              # (T, C)
+
+    def forward(self, x: Tensor, slots: Tensor) -> Tensor:
+        h = self.enter(as_tokens(self.norm(x))) + self.place                # (B, T, C)
+        h = h + self.among_cells(self.norm1(h))
+        h = h + self.to_slots(self.norm2(h), slots)
+        value, gate = self.widen(self.norm3(h)).chunk(2, dim=-1)            # GEGLU: (B, T, 4C) each
+        h = h + self.narrow(value * F.gelu(gate))
+        return x + as_image(self.leave(h), x.shape[2])
+
+
+def upsample(width: int) -> nn.Sequential:
+    return nn.Sequential(OrderedDict(enlarge=nn.Upsample(scale_factor=2), conv=nn.Conv2d(width, width, 3, padding=1)))
+
+
+# ------------------------------------------------------------------------------------------------
+# The U-Net
+
+
+class Stage(nn.Module):
+    """One stop on the way down or up: a residual block, then perhaps attention, then perhaps a change of size."""
+
+    def __init__(self, residual: Residual | None = None, attention: nn.Module | None = None, resize: nn.Module | None = None) -> None:
+        super().__init__()
+        self.residual, self.attention, self.resize = residual, attention, resize
+
+    def forward(self, x: Tensor, time: Tensor | None, slots: Tensor | None) -> Tensor:
+        x = self.residual(x, time) if self.residual else x
+        x = self.attention(x, slots) if self.attention else x
+        return self.resize(x) if self.resize else x
+
+
+class UNet(nn.Module):
+    """Halve the picture level by level, then double it again. Each stage's output on the way down is
+    handed across to the way up, so the result has both the wide view and the fine detail.
+
+    With a `slot_dim` it is the denoiser. Without, it has no time and no slots, and is L2C's image encoder.
+    """
+
+    def __init__(self, inputs: int, outputs: int, widths: Sequence[int], side: int, slot_dim: int = 0) -> None:
+        super().__init__()
+        self.base = base = widths[0]
+        time_dim = 4 * base if slot_dim else 0
+        if slot_dim:
+            self.read_slots = nn.Linear(slot_dim, base)
+            self.read_time = nn.Sequential(nn.Linear(base, time_dim), nn.SiLU(), nn.Linear(time_dim, time_dim), nn.SiLU())
+
+        def stage(a: int, b: int, level: int) -> Stage:
+            return Stage(Residual(a, b, time_dim), SlotReader(b, side >> level, base) if slot_dim else None)
+
+        self.first = nn.Conv2d(inputs, base, 3, padding=1)
+        self.down, self.up, handed, last = nn.ModuleList(), nn.ModuleList(), [base], len(widths) - 1
+        for level, width in enumerate(widths):
+            self.down.extend([stage(handed[-1], width, level), stage(width, width, level)])
+            handed += [width, width]
+            if level < last:
+                self.down.append(Stage(resize=nn.Conv2d(width, width, 3, stride=2, padding=1)))
+                handed.append(width)
+
+        # Table 3 gives the image encoder 8 heads; the released code has heads of 8 channels.
+        attention = SlotReader(width, side >> last, base) if slot_dim else SelfAttention(width, width // 8)
+        self.middle = nn.ModuleList([Stage(Residual(width, width, time_dim), attention), Stage(Residual(width, width, time_dim))])
+
+        for level in reversed(range(len(widths))):
+            for _ in range(3):
+                self.up.append(stage(width + handed.pop(), widths[level], level))
+                width = widths[level]
+            if level:
+                self.up[-1].resize = upsample(width)
+        self.last = nn.Sequential(nn.GroupNorm(32, base), nn.SiLU(), nn.Conv2d(base, outputs, 3, padding=1))
+
+    def forward(self, x: Tensor, t: Tensor | None = None, slots: Tensor | None = None) -> Tensor:
+        time = None
+        if t is not None:
+            sines, cosines = waves(t, self.base // 2)
+            time, slots = self.read_time(torch.cat([cosines, sines], dim=1)), self.read_slots(slots)
+        handed = [x := self.first(x)]
+        for stage in self.down:
+            handed.append(x := stage(x, time, slots))
+        for stage in self.middle:
+            x = stage(x, time, slots)
+        for stage in self.up:
+            x = stage(torch.cat([x, handed.pop()], dim=1), time, slots)
+        return self.last(x)
+
+
+# ------------------------------------------------------------------------------------------------
+# Between pixels and latents
+
+
+class VAE(nn.Module):
+    """Stable Diffusion's autoencoder, frozen: (B, 3, H, W) in [-1, 1] to (B, 4, H / 8, W / 8), and back."""
+
+    URL = "https://huggingface.co/stabilityai/sd-vae-ft-ema/resolve/main/diffusion_pytorch_model.safetensors"
+    SHA256 = "32db726da04f06c1b6b14c0043ce115cc87a501482945c5add89a40d838fcb46"
+    SCALE = 0.18215  # gives the latents a deviation near 1, which the noise schedule assumes
+
+    def __init__(self) -> None:
+        super().__init__()
+
+        # The layers bear their names in the published file.
+        def blocks(name: str, *widths: int) -> dict[str, nn.Module]:
+            return {f"{name}_resnets_{i}": Residual(a, b, eps=1e-6) for i, (a, b) in enumerate(zip(widths, widths[1:], strict=False))}
+
+        def middle() -> dict[str, nn.Module]:
+            return {"mid_block_resnets_0": Residual(512, 512, eps=1e-6), "mid_block_attentions_0": SelfAttention(512, 1, 1e-6),
+                    "mid_block_resnets_1": Residual(512, 512, eps=1e-6)}
+
+        def head(a: int, b: int) -> dict[str, nn.Module]:
+            return {"conv_norm_out": nn.GroupNorm(32, a, 1e-6), "act": nn.SiLU(), "conv_out": nn.Conv2d(a, b, 3, padding=1)}
+
+        encoder: dict[str, nn.Module] = {"conv_in": nn.Conv2d(3, 128, 3, padding=1)}
+        for level, (a, b) in enumerate([(128, 128), (128, 256), (256, 512), (512, 512)]):
+            encoder |= blocks(f"down_blocks_{level}", a, b, b)
+            if level < 3:  # unlike the U-Net, it pads only on the right and at the bottom
+                encoder[f"pad_{level}"] = nn.ZeroPad2d((0, 1, 0, 1))
+                encoder[f"down_blocks_{level}_downsamplers_0_conv"] = nn.Conv2d(b, b, 3, stride=2)
+        decoder: dict[str, nn.Module] = {"conv_in": nn.Conv2d(4, 512, 3, padding=1), **middle()}
+        for level, (a, b) in enumerate([(512, 512), (512, 512), (512, 256), (256, 128)]):
+            decoder |= blocks(f"up_blocks_{level}", a, b, b, b)
+            if level < 3:
+                decoder[f"up_blocks_{level}_upsamplers_0"] = upsample(b)
+        self.encoder, self.quant_conv = nn.Sequential(OrderedDict(encoder | middle() | head(512, 8))), nn.Conv2d(8, 8, 1)
+        self.post_quant_conv, self.decoder = nn.Conv2d(4, 4, 1), nn.Sequential(OrderedDict(decoder | head(128, 3)))
+
+    def encode(self, image: Tensor) -> Tensor:
+        # The released code samples the posterior. Its deviation is about 1/2000 of the latents'
+        # spread, so the mean does as well, and can be computed once for each image.
+        mean, _log_variance = self.quant_conv(self.encoder(image)).chunk(2, dim=1)
+        return mean * self.SCALE
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return self.decoder(self.post_quant_conv(latents / self.SCALE))
+
+    @classmethod
+    def pretrained(cls, path: str | Path | None = None) -> "VAE":
+        """The published weights: from `path`, the file or its folder, or else downloaded once."""
+        name = cls.URL.rsplit("/", 1)[1]
+        if not path:
+            path = download(cls.URL, cache_folder() / "downloads" / "sd-vae-ft-ema" / name, "335 MB",
+                            "fetch the file yourself and name it with --vae PATH; --preset quick needs no VAE", cls.SHA256)
+        file = Path(path) / name if Path(path).is_dir() else Path(path)
+        if digest(file) != cls.SHA256:
+            raise UserError(f"{file} is not the published sd-vae-ft-ema, or is cut off: its SHA-256 differs from that of {cls.URL}")
+
+        def letters(key: str) -> str:
+            return re.sub(r"[._]|attend", "", key.replace("proj_attn", "out"))
+
+        with torch.device("meta"):  # no time is spent on random weights
+            vae = cls()
+        published = {letters(key): weight for key, weight in load_file(file).items()}
+        vae.load_state_dict({key: published[letters(key)] for key in vae.state_dict()}, assign=True)
+        return vae.requires_grad_(False).eval()
+
+
+class Patches(nn.Module):
+    """What the `quick` preset has for a VAE: each 4x4 patch of pixels becomes one cell of 48 channels."""
+
+    def encode(self, image: Tensor) -> Tensor:
+        return F.pixel_unshuffle(image, 4)
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return F.pixel_shuffle(latents, 4)

@@ -1,0 +1,521 @@
+"""Learning to Compose (Jung et al. 2024): good slots are those that can be mixed.
+
+Reconstruction asks only that the slots together hold the scene, not that each holds an object.
+So L2C adds a second test. Take some slots from one image and the rest from another, and draw the
+mixture. If slots are whole objects, the result is another plausible scene; if one holds half a
+chair, it is not. The judge of "plausible" is the diffusion decoder that is being trained anyway.
+
+    image 1 -> encoder -> slots --+--> diffusion decoder (L_Diff),  surrogate decoder (L_Recon)
+                                  +--> mix -> surrogate -> composite -> is it likely?  (L_Prior)
+    image 2 -> encoder -> slots --+                                  -> do kept objects stay? (L_Reg)
+
+    python l2c.py --dataset textured                      minutes on a laptop, with no download
+    python l2c.py --dataset clevrtex                      the paper's recipe on CUDA
+    python l2c.py --dataset clevrtex --model lsd          the baseline: L_Diff alone
+    torchrun --nproc-per-node 4 l2c.py --dataset clevrtex
+
+Shapes:  B images   K slots   D numbers a slot   N feature positions   T latent cells   C channels
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor, nn
+
+import data
+import metrics
+from diffusion_decoder import LEVELS, VAE, Attention, Diffusion, Patches, UNet, as_image, as_tokens, waves
+from slot_attention import PositionCode, SlotAttention, grid, mlp
+from support import UserError, cli, commands, figures, optimiser
+from support.cache import Block, cached, key, short_hash
+from support.machine import Machine, MachineSettings
+from support.runs import Run
+
+# ------------------------------------------------------------------------------------------------
+# The slot encoder
+
+
+def start_as_released(module: nn.Module) -> None:
+    """Xavier weights and zero biases, but Kaiming weights before a ReLU."""
+    before_relu = {a for parent in module.modules() if isinstance(parent, nn.Sequential)
+                   for a, b in zip(parent, parent[1:], strict=False) if isinstance(b, nn.ReLU)}
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear):
+            (nn.init.kaiming_uniform_ if layer in before_relu else nn.init.xavier_uniform_)(layer.weight)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+
+
+class SlotEncoder(nn.Module):
+    """E_theta: a backbone, then Slot Attention (Eq. 2 and Eq. 3, in slot_attention.py)."""
+
+    points: Tensor
+
+    def __init__(self, backbone: nn.Module, channels: int, side: int, dim: int, iterations: int, implicit: bool = True) -> None:
+        super().__init__()
+        self.backbone, self.side = backbone, side
+        self.code, self.mlp = PositionCode(channels), mlp(channels, channels, channels)
+        self.attention = SlotAttention(channels, dim, iterations, hidden=dim, bias=False, implicit=implicit)
+        self.register_buffer("points", grid(side), persistent=False)
+        start_as_released(nn.ModuleList([self.mlp, self.attention]))
+        nn.init.xavier_uniform_(self.attention.mean)
+        nn.init.orthogonal_(self.attention.update.from_slot.weight)
+
+    def forward(self, image: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        features = as_tokens(self.backbone(image.to(memory_format=torch.channels_last)))  # (B, N, C)
+        return self.attention(self.mlp(features + self.code(self.points).to(features.dtype)), noise)  # (B, K, D), (B, K, N)
+
+
+def cnn_backbone(width: int, outputs: int) -> nn.Sequential:
+    """Figure 3's weaker encoder. Its BatchNorm sees only the piece of the batch that it is given."""
+    layers = [layer for _ in range(4) for layer in (nn.Conv2d(width, width, 5, padding=2), nn.BatchNorm2d(width), nn.ReLU())]
+    return nn.Sequential(*layers, nn.Conv2d(width, outputs, 5, padding=2))
+
+
+class SmallUNet(nn.Module):
+    """The `quick` preset's backbone: down twice and up again, with the way across added, not stacked."""
+
+    def __init__(self, width: int, outputs: int, stride: int) -> None:
+        super().__init__()
+
+        def conv(a: int, b: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
+            return nn.Sequential(nn.Conv2d(a, b, kernel, stride, padding=1), nn.ReLU())
+
+        self.half_size = nn.Sequential(conv(3, width, 4, 2), conv(width, width))
+        self.quarter_size = nn.Sequential(conv(width, 2 * width, 4, 2), conv(2 * width, 2 * width), nn.ConvTranspose2d(2 * width, width, 2, 2))
+        self.head = nn.Sequential(conv(width, width), nn.ConvTranspose2d(width, outputs, 2 // stride, 2 // stride))
+
+    def forward(self, image: Tensor) -> Tensor:
+        x = self.half_size(image)
+        return self.head(x + self.quarter_size(x))
+
+
+# ------------------------------------------------------------------------------------------------
+# The surrogate decoder
+
+
+class TransformerBlock(nn.Module):
+    def __init__(self, width: int, heads: int, expansion: int, dropout: float, causal: bool, first: bool) -> None:
+        super().__init__()
+        self.first, self.drop = first, nn.Dropout(dropout)
+        self.norm1, self.among_cells = nn.LayerNorm(width), Attention(width, heads, out_bias=False, dropout=dropout, causal=causal)
+        self.norm2, self.to_slots = nn.LayerNorm(width), Attention(width, heads, out_bias=False, dropout=dropout)
+        self.mlp = mlp(width, expansion * width, width)
+
+    def forward(self, x: Tensor, slots: Tensor) -> Tensor:
+        normed = self.norm1(x)
+        x = (normed if self.first else x) + self.drop(self.among_cells(normed))  # a quirk of SLATE's code
+        x = x + self.drop(self.to_slots(self.norm2(x), slots))
+        return x + self.drop(self.mlp(x))
+
+
+class Transformer(nn.Module):
+    """One token for each latent cell. The tokens read each other and the slots."""
+
+    def __init__(self, side: int, outputs: int, slot_dim: int, width: int, depth: int, heads: int, *,
+                 expansion: int = 4, dropout: float = 0, smooth: bool = False, causal: bool = False) -> None:
+        super().__init__()
+        self.side, self.width, self.drop = side, width, nn.Dropout(dropout)
+        self.places = nn.Parameter(nn.init.trunc_normal_(torch.empty(side * side, width)))
+        if smooth:  # neighbours start alike, which a short run has no time to find out
+            phases = grid(side) @ (2 * torch.randn(2, width // 2))
+            self.places.data = torch.cat([phases.sin(), phases.cos()], dim=1)
+        self.read_slots = nn.Linear(slot_dim, width, bias=False)
+        self.blocks = nn.ModuleList()
+        for index in range(depth):
+            self.blocks.append(block := TransformerBlock(width, heads, expansion, dropout, causal, first=index == 0))
+            start_as_released(block)
+            for branch in block.among_cells.out, block.to_slots.out, block.mlp[-1]:
+                branch.weight.data *= (3 * depth) ** -0.5  # the sum of all branches starts at unit size
+        self.out = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, outputs))
+
+    def forward(self, tokens: Tensor, slots: Tensor) -> Tensor:
+        x, slots = self.drop(tokens + self.places[: tokens.shape[1]]), self.read_slots(slots)  # (B, T, C)
+        for block in self.blocks:
+            x = block(x, slots)
+        return self.out(x).float()                                          # (B, T, outputs)
+
+
+class Surrogate(nn.Module):
+    """D_psi draws latents in one pass. It is blurrier than diffusion, but a gradient can cross it."""
+
+    def __init__(self, transformer: Transformer, smooth: bool = False) -> None:
+        super().__init__()
+        self.transformer = transformer
+        self.mask_token = nn.Parameter(torch.randn(transformer.width) * (not smooth))
+
+    def forward(self, slots: Tensor) -> Tensor:
+        side = self.transformer.side
+        return as_image(self.transformer(self.mask_token.expand(len(slots), side * side, -1), slots), side)
+
+
+class PatchDenoiser(nn.Module):
+    """The `quick` preset's denoiser: the same transformer, given the noisy cells instead of a blank token."""
+
+    def __init__(self, transformer: Transformer, channels: int) -> None:
+        super().__init__()
+        self.transformer = transformer
+        self.read_cells, self.read_time = nn.Linear(channels, transformer.width), nn.Linear(16, transformer.width)
+
+    def forward(self, noisy: Tensor, t: Tensor, slots: Tensor) -> Tensor:
+        time = self.read_time(torch.cat(waves(t / 100, 8), dim=1))          # (B, C)
+        return as_image(self.transformer(self.read_cells(as_tokens(noisy)) + time[:, None], slots), noisy.shape[2])
+
+
+class Model(nn.Module):
+    def __init__(self, encoder: SlotEncoder, diffusion: Diffusion, surrogate: Surrogate | None) -> None:
+        super().__init__()
+        self.encoder, self.diffusion, self.surrogate = encoder, diffusion, surrogate
+
+
+# ------------------------------------------------------------------------------------------------
+# Settings
+
+
+@dataclass
+class Config(MachineSettings):
+    """Every field is a flag. The defaults are the paper's L2C on CLEVRTex."""
+
+    dataset: str = "clevrtex"                    # one of those that `python data.py --help` lists
+    model: Literal["l2c", "lsd"] = "l2c"         # lsd is the baseline: the denoising loss alone
+    preset: Literal["paper", "quick"] = "paper"  # by default paper on CUDA, and quick on anything else
+    source: Literal["official", "generated", "own"] = "official"  # by default generated for quick, where there is a choice
+    split: str = "train"        # what to train on; `all` trains and scores on whatever the files hold
+    seed: int = 0               # of the first weights, the batches and the noise
+    vae: str = ""               # the VAE's .safetensors file; by default it is downloaded
+
+    size: int = 128             # the side of an image
+    slots: int = 11             # K; by default the dataset's. Figure 3a: 11 to 17
+    dim: int = 192              # D
+    iterations: int = 7         # of slot attention
+    implicit: bool = True       # differentiate only the last iteration
+    backbone: Literal["unet", "cnn", "small"] = "unet"  # Figure 3b: unet or cnn
+    backbone_width: int = 128   # channels of its first level
+    features: int = 192         # channels that it hands to slot attention
+    stride: int = 2             # pixels from one feature to the next
+    space: Literal["latent", "pixel"] = "latent"        # what the decoders draw
+    denoiser: Literal["unet", "transformer"] = "unet"   # transformer: as the surrogate, and of its depth
+    denoiser_width: int = 192   # Figure 3c: 192, 256, 320 or 384
+    predict: Literal["noise", "clean"] = "noise"        # what the denoiser names
+    width: int = 384            # of the surrogate
+    depth: int = 8              # its blocks
+    heads: int = 8              # of its attention
+    expansion: int = 4          # of its MLPs
+    dropout: float = 0.1        # in the surrogate
+    smooth_places: bool = False  # start the transformers' position vectors as waves, not noise
+
+    diffusion: float = 1.0      # lambda_Diff of Eq. 9
+    recon: float = 1.0          # lambda_Recon
+    prior: float = 1.0          # lambda_Prior; Table 2: 0 or 1
+    reg: float = 0.25           # lambda_Reg; Table 2: 0 or 0.25
+    share_init: bool = True     # a pair's slots start from the same noise; Table 2: on or off
+    mixing: Literal["index", "random"] = "index"  # each slot from one image or the other, or any K of the 2K
+    compose_start: int = 0      # the step from which the prior and the regulariser count
+    prior_lowest: int = 20      # the noise levels, of 1000, at which the prior judges: from here
+    prior_highest: int = 500    # to just below here
+    prior_group: int = 16       # composites that share one level: the released code's batch on each GPU
+
+    steps: int = 200_000        # also stretches warm-up, cool-down and compose-start
+    batch_size: int = 64        # over all processes; even, as images come in pairs
+    lr: float = 1e-4            # Adam's learning rate
+    beta2: float = 0.999        # Adam's memory of the gradient's size
+    muon_lr: float = 0.0        # if not 0, Muon trains the weight matrices
+    warmup: int = 0             # steps over which the learning rate rises
+    cooldown: int = 0           # last steps, over which it falls to 0
+    clip: float = 5.0           # the gradient's largest norm
+
+
+# Ours. docs/results.md gives the reason for each change.
+QUICK = dict(size=32, dim=64, iterations=3, backbone="small", backbone_width=32, features=32, stride=1, space="pixel",
+             denoiser="transformer", denoiser_width=64, predict="clean", width=64, depth=2, heads=2, expansion=2, dropout=0.0,
+             smooth_places=True, compose_start=1600, prior_group=1, steps=16_000, batch_size=16, lr=1.5e-3, beta2=0.99,
+             muon_lr=3e-3, warmup=100, cooldown=5000, clip=1.0)
+
+
+def configure(given: dict[str, Any]) -> Config:
+    """The settings of a run, from the flags that were given."""
+    preset = data.basics(given)
+    preset |= QUICK if preset["preset"] == "quick" else {"size": 128}
+    if given.get("backbone") == "cnn" and preset["preset"] == "paper":
+        preset["features"] = 384
+    if given.get("model") == "lsd":
+        preset |= dict(recon=0.0, prior=0.0, reg=0.0, share_init=False)
+
+    c: Config = cli.settle(Config, preset, given, durations=("warmup", "cooldown", "compose_start"))
+    cli.require_positive(c, "size", "slots", "dim", "iterations", "backbone_width", "features", "stride", "denoiser_width",
+                         "width", "depth", "heads", "expansion", "prior_group", "steps", "batch_size", "lr", "clip")
+    multiple = max(latent_shape(c)[2] * (8 if c.denoiser == "unet" else 1), 8 * c.stride if c.backbone == "unet" else c.stride)
+    for broken, message in [
+        (c.batch_size % 2, "--batch-size must be even, as images come in pairs"),
+        (c.size % multiple, f"--size must be a multiple of {multiple} for this model"),
+        (c.backbone == "small" and c.stride > 2, "--stride must be 1 or 2 for the small backbone"),
+        (c.backbone == "unet" and c.backbone_width % 32, "--backbone-width must be a multiple of 32"),
+        (c.denoiser_width % (32 if c.denoiser == "unet" else 2 * c.heads), "--denoiser-width must be a multiple of 32, and of twice --heads"),
+        (c.width % (2 * c.heads), "--width must be a multiple of twice --heads"),
+        (c.model == "lsd" and (c.recon or c.prior or c.reg), "lsd has no surrogate, so --recon, --prior and --reg need --model l2c"),
+        (c.model == "l2c" and not c.recon, "with --recon 0 the surrogate never learns; the denoising loss alone is --model lsd"),
+        (not c.prior_lowest < c.prior_highest <= LEVELS, f"--prior-highest must be above --prior-lowest, and at most {LEVELS}"),
+        (max(c.dropout, c.beta2) >= 1, "--dropout and --beta2 must be less than 1"),
+    ]:
+        if broken:
+            raise UserError(message)
+    data.enough_slots(c, given)
+    return c
+
+
+def latent_shape(c: Config) -> tuple[int, int, int]:
+    """The latents' channels and side, and the pixels along one cell."""
+    return (4, c.size // 8, 8) if c.space == "latent" else (48, c.size // 4, 4)
+
+
+def build_encoder(c: Config) -> SlotEncoder:
+    width, side = c.backbone_width, c.size // c.stride
+    backbone: nn.Module
+    if c.backbone == "small":
+        backbone = SmallUNet(width, c.features, c.stride)
+    else:
+        body = UNet(width, c.features, [width, width, 2 * width, 4 * width], side) if c.backbone == "unet" else cnn_backbone(width, c.features)
+        backbone = nn.Sequential(nn.Conv2d(3, width, c.stride, c.stride), body)
+    return SlotEncoder(backbone, c.features, side, c.dim, c.iterations, c.implicit)
+
+
+def build(c: Config) -> Model:
+    channels, side, _ = latent_shape(c)
+    transformer = partial(Transformer, side, channels, c.dim, depth=c.depth, heads=c.heads, expansion=c.expansion, smooth=c.smooth_places)
+    encoder, base = build_encoder(c), c.denoiser_width
+    denoiser = (UNet(channels, channels, [base, 2 * base, 4 * base, 4 * base], side, c.dim) if c.denoiser == "unet"
+                else PatchDenoiser(transformer(base), channels))
+    surrogate = Surrogate(transformer(c.width, dropout=c.dropout), c.smooth_places) if c.model == "l2c" else None
+    return Model(encoder, Diffusion(denoiser, c.predict == "noise"), surrogate)
+
+
+@cache
+def load_codec(space: str, path: str, device: torch.device) -> VAE | Patches:
+    """Frozen, and so no part of the model or of its checkpoints."""
+    return VAE.pretrained(path).to(device, memory_format=torch.channels_last) if space == "latent" else Patches()  # type: ignore[call-overload]
+
+
+# ------------------------------------------------------------------------------------------------
+# The four losses
+
+
+class Batch(NamedTuple):
+    """Everything random in one step. Each is stored as (pairs, 2, ...), so no cut can part a pair."""
+
+    image: Tensor        # (B, 3, H, W) in [-1, 1]
+    latents: Tensor      # (B, C, side, side)
+    slot_noise: Tensor   # (B, K, D)
+    t: Tensor            # (B,)    the noise levels, and
+    noise: Tensor        #         the noise, for L_Diff
+    picks: Tensor        # (B, K)  which of its own K and its partner's K slots make a composite
+    prior_t: Tensor      # (B,)    the same for L_Prior
+    prior_noise: Tensor
+
+
+def draw_batch(c: Config, pixels: Tensor, latents: Tensor) -> Batch:
+    count, device = len(pixels), pixels.device
+    slot_noise = torch.randn(count, c.slots, c.dim, device=device)
+    if c.share_init:
+        # Section 3.1: from the same start, slot k tends to take the same role in both images (the
+        # ground, say). Taking each k from one image or the other then gives exactly one ground.
+        slot_noise[1::2] = slot_noise[::2]
+    if c.mixing == "index":
+        picks = torch.arange(c.slots, device=device) + c.slots * torch.randint(2, (count, c.slots), device=device)
+    else:
+        picks = torch.rand(count, 2 * c.slots, device=device).argsort(dim=1)[:, : c.slots]
+    prior_t = torch.randint(c.prior_lowest, c.prior_highest, (count,), device=device)[torch.arange(count, device=device) // c.prior_group]
+    parts = (pixels / 127.5 - 1, latents, slot_noise, torch.randint(LEVELS, (count,), device=device),
+             torch.randn_like(latents), picks, prior_t, torch.randn_like(latents))
+    return Batch(*(part.unflatten(0, (-1, 2)) for part in parts))
+
+
+def partner(x: Tensor) -> Tensor:
+    """Swap images 0 and 1, 2 and 3, and so on."""
+    return x.unflatten(0, (-1, 2)).flip(1).flatten(0, 1)
+
+
+def mix(slots: Tensor, picks: Tensor) -> Tensor:
+    """Eq. 5: S^c = pi(S^1, S^2)."""
+    return torch.cat([slots, partner(slots)], dim=1).take_along_dim(picks[..., None], dim=1)  # (B, K, D)
+
+
+class Losses(nn.Module):
+    """All the heavy work of a step, as one module, to be compiled and shared among GPUs."""
+
+    def __init__(self, c: Config, model: Model, codec: VAE | Patches) -> None:
+        super().__init__()
+        self.c, self.model, self.codec = c, model, codec
+
+    def forward(self, *pairs: Tensor, compose: bool = True) -> dict[str, Tensor]:
+        batch, model = Batch(*(part.flatten(0, 1) for part in pairs)), self.model
+
+        # The auto-encoding path (Eq. 1), through both decoders.
+        slots, attention = model.encoder(batch.image, batch.slot_noise)     # (B, K, D), (B, K, N)
+        losses = {"diffusion": model.diffusion.loss(batch.latents, batch.t, batch.noise, slots)}
+        if model.surrogate is None:
+            return losses
+        # Eq. 7: L_Recon = |D_psi(S) - x|^2
+        losses["recon"] = F.mse_loss(model.surrogate(slots), batch.latents)
+
+        # The composition path. The surrogate's weights are detached: if it could learn to tidy up a
+        # bad mixture, the encoder would never have to make a good one.
+        wanted = [name for name in ("prior", "reg") if getattr(self.c, name)]
+        if not (compose and wanted):
+            return losses | {name: slots.new_zeros(()) for name in wanted}
+        mixed = mix(slots, batch.picks)
+        frozen = {name: weight.detach() for name, weight in model.surrogate.named_parameters()}
+        composite = torch.func.functional_call(model.surrogate, frozen, mixed if self.c.prior else mixed.detach())
+        if self.c.prior:
+            losses["prior"] = self.prior(composite, mixed, batch)
+        if self.c.reg:
+            losses["reg"] = self.regulariser(composite, attention, batch)
+        return losses
+
+    def prior(self, composite: Tensor, mixed: Tensor, batch: Batch) -> Tensor:
+        """Add noise to the composite, let the denoiser repair it, and pull it towards the repair."""
+        diffusion = self.model.diffusion
+        with torch.no_grad():  # score distillation (Poole et al. 2022): nothing flows through the judge
+            repaired = diffusion.guess_clean(diffusion.add_noise(composite, batch.prior_t, batch.prior_noise), batch.prior_t, mixed)
+        # Eq. 6 gives only a gradient, w(t) (D(x_t, t, S^c) - noise) with w = sigma^2. This loss has
+        # that gradient, because composite - repaired = (sigma / signal) (D - noise).
+        signal, sigma = diffusion.amplitudes(batch.prior_t)
+        return (0.5 * signal * sigma * (composite - repaired).square()).mean()
+
+    def regulariser(self, composite: Tensor, attention: Tensor, batch: Batch) -> Tensor:
+        """Where the composite looks like this image, the attention should belong to the slots it kept."""
+        with torch.no_grad():
+            picture = self.codec.decode(composite).float()                  # (B, 3, H, W)
+            # Pooling an error to the attention's size equals enlarging the attention to the error's.
+            own, other = (F.avg_pool2d((picture - image).square().mean(dim=1, keepdim=True), self.c.stride).flatten(1)
+                          for image in (batch.image, partner(batch.image)))  # (B, N) each
+        kept = (batch.picks[:, :, None] == torch.arange(self.c.slots, device=attention.device)).any(dim=1)  # (B, K)
+        mask = (attention * kept[..., None]).sum(dim=1)                     # (B, N)
+        # Eq. 8: L_Reg = A^1 sg(|x^1 - x^c|^2) + A^2 sg(|x^2 - x^c|^2). It reads as if A^2 were the
+        # second image's attention. In the code that made the tables it is 1 - A^1, and so it is here.
+        return (mask * own + (1 - mask) * other).mean()
+
+
+# ------------------------------------------------------------------------------------------------
+# Training
+
+
+def cached_latents(scenes: data.Scenes, vae: VAE, device: torch.device) -> Tensor:
+    """The VAE is frozen, so each image is encoded once, and the result is kept on disk."""
+    def blocks() -> Iterator[Block]:
+        for index, pixels in enumerate(scenes.images.split(16)):
+            yield [key(16 * index + i) for i in range(len(pixels))], {"latents": vae.encode(pixels.to(device) / 127.5 - 1).cpu().numpy()}
+
+    name = f"{scenes.dataset}-latents-{short_hash((scenes.split, scenes.images.shape, scenes.fingerprint))}"
+    return torch.from_numpy(cached(name, vae.SHA256, blocks, len(scenes))["latents"])
+
+
+def train(c: Config) -> None:
+    machine = Machine(c)
+    run = Run(c, machine)
+    scenes, validation, test = data.for_training(c)
+    codec = load_codec(c.space, c.vae, machine.device)
+    stored = [cached_latents(scenes, codec, machine.device)] if isinstance(codec, VAE) else []
+    batches = data.Batches([scenes.images, *stored], c.batch_size, c.seed, machine)
+
+    def batch_of(step: int) -> Batch:
+        pixels, *latents = batches(step)
+        return draw_batch(c, pixels, latents[0] if latents else codec.encode(pixels / 127.5 - 1))
+
+    torch.manual_seed(c.seed)
+    model = machine.place(build(c))
+    optimisers = optimiser.build(model, c.lr, c.muon_lr, c.beta2)
+    run.restore(model, optimisers, scenes.fingerprint)
+    compute = machine.prepare(Losses(c, model, codec), c.batch_size // 2, list(batch_of(1)))
+
+    for step in run.steps():
+        # The schedule is constant in the paper.
+        rate = min(1, step / max(1, c.warmup), (c.steps + 1 - step) / max(1, c.cooldown))
+
+        batch = batch_of(step)
+        for cut, weight in machine.pieces():  # one piece, unless the batch is too large for the memory
+            with machine.autocast():
+                losses = compute(*(part[cut] for part in batch), compose=step >= c.compose_start)
+            # Eq. 9: each loss times its lambda, which is the setting of the same name.
+            loss = torch.stack([getattr(c, name) * value for name, value in losses.items()]).sum()
+            machine.backward(weight * loss)
+            run.add(weight, loss=loss, **losses)
+        machine.clip(optimisers, c.clip)
+        machine.step(optimisers, rate)
+
+        run.log()
+        if run.time_to_validate():
+            run.validated(metrics.score(partial(read, c, model.eval()), validation.first(256)))
+        if run.time_to_save():
+            run.save(draw(c, model.eval(), validation.images[:4]))
+            model.train()
+
+    if run.writes:
+        commands.finish(run, score(commands.Trained(run.folder, c, model.eval(), run.step), test))
+
+
+# ------------------------------------------------------------------------------------------------
+# Using a trained model
+
+
+def encode(c: Config, model: Model, pixels: Tensor, shared: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+    """The images in [0, 1], their slots, and their attention (B, K, side, side)."""
+    image = pixels.to(model.encoder.points.device) / 255
+    noise = torch.randn(1 if shared else len(image), c.slots, c.dim).to(image.device).expand(len(image), -1, -1)
+    slots, attention = model.encoder(2 * image - 1, noise)
+    return image, slots, attention.unflatten(2, (model.encoder.side, -1))
+
+
+def to_pixels(c: Config, latents: Tensor) -> Tensor:
+    return (load_codec(c.space, c.vae, latents.device).decode(latents).clamp(-1, 1) + 1) / 2
+
+
+def sample(c: Config, model: Model, slots: Tensor) -> Tensor:
+    channels, side, _ = latent_shape(c)
+    return to_pixels(c, model.diffusion.sample(slots, (channels, side, side)))
+
+
+def read(c: Config, model: Model, pixels: Tensor, reconstruct: bool = True) -> metrics.Reading:
+    """Neither decoder makes masks, so the encoder's last attention is what gets scored."""
+    image, slots, attention = encode(c, model, pixels)
+    error = (to_pixels(c, model.surrogate(slots)) - image).square().mean(dim=(1, 2, 3)) if model.surrogate and reconstruct else None
+    return metrics.Reading(attention, slots, error)
+
+
+def score(run: commands.Trained, scenes: data.Scenes) -> dict[str, Any]:
+    return metrics.results(run, partial(read, run.config, run.model), scenes, "attention")
+
+
+@torch.no_grad()
+def draw(c: Config, model: Model, pixels: Tensor) -> Image.Image:
+    """For each image: both reconstructions, a composite with its partner, and what each slot attends to."""
+    image, slots, attention = encode(c, model, pixels[torch.arange(len(pixels) + len(pixels) % 2) % len(pixels)], shared=True)
+    odd_from_partner = torch.arange(c.slots, device=slots.device)
+    mixed = mix(slots, (odd_from_partner + c.slots * (odd_from_partner % 2)).expand(len(slots), -1))
+    pictures = {"image": image, "diffusion": sample(c, model, slots)}
+    if model.surrogate:
+        pictures["surrogate"] = to_pixels(c, model.surrogate(slots))
+    pictures["composite"] = to_pixels(c, model.surrogate(mixed)) if model.surrogate else sample(c, model, mixed)
+    masks, tiles = F.interpolate(attention, c.size), image.permute(0, 2, 3, 1)
+    columns = [*(picture.permute(0, 2, 3, 1) for picture in pictures.values()), figures.coloured(masks.argmax(dim=1) + 1),
+               *figures.cut_out(tiles[:, None], masks).unbind(dim=1)]
+    return figures.sheet(list(zip(*columns, strict=True)), [*pictures, "masks", *(f"slot {k}" for k in range(c.slots))])
+
+
+def evaluate(parser: cli.Parser) -> None:
+    """Score a run on its own test scenes, or on others."""
+    commands.add_data_flags(parser)
+    cli.add_flags(parser, Config, only=("vae",))
+    args = parser.parse_args()
+    run = commands.open_run(args, Config, build)
+    results = score(run, data.for_run(run.config, args))
+    commands.keep(args, "eval", results)
+    commands.show(results, args.json)
+
+
+if __name__ == "__main__":
+    commands.main("l2c.py", Config, lambda given: train(configure(given)), {"eval": evaluate})
