@@ -16,6 +16,7 @@ Equation numbers are those of Learning to Compose (Jung et al. 2024).
 import re
 from collections import OrderedDict
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -70,9 +71,10 @@ class Diffusion(nn.Module):
     @torch.no_grad()
     def sample(self, slots: Tensor, shape: Sequence[int], steps: int = 25) -> Tensor:
         """From pure noise to latents (B, *shape), visiting only `steps` of the levels."""
-        levels = torch.linspace(LEVELS - 1, 0, steps + 1, device=slots.device)[:-1].long()[:, None].expand(-1, len(slots))
+        levels = torch.linspace(LEVELS - 1, 0, steps + 1, device=slots.device)[:-1].long()
+        levels = levels[:, None].expand(-1, len(slots))                     # (steps, B)
         x = torch.randn(len(slots), *shape, device=slots.device)
-        for t, following in zip(levels, levels[1:], strict=False):
+        for t, following in pairwise(levels):
             clean = self.guess_clean(x, t, slots)
             # An ancestral step (Ho et al. 2020): if the guess were right, the picture at the next
             # level would be Gaussian. It keeps a part of today's noise, and the rest is new.
@@ -120,9 +122,9 @@ class Attention(nn.Module):
     """Ordinary attention: unlike in Slot Attention, each query's softmax runs over the keys."""
 
     def __init__(self, width: int, heads: int, context: int = 0, *, bias: bool = False, out_bias: bool = True,
-                 dropout: float = 0, causal: bool = False) -> None:
+                 dropout: float = 0) -> None:
         super().__init__()
-        self.heads, self.dropout, self.causal = heads, dropout, causal
+        self.heads, self.dropout = heads, dropout
         self.query = nn.Linear(width, width, bias)
         self.key, self.value = nn.Linear(context or width, width, bias), nn.Linear(context or width, width, bias)
         self.out = nn.Linear(width, width, out_bias)
@@ -132,10 +134,10 @@ class Attention(nn.Module):
         q, k, v = (y.unflatten(2, (self.heads, -1)).transpose(1, 2)         # (B, heads, T, C / heads)
                    for y in (self.query(x), self.key(context), self.value(context)))
         dropout = self.dropout if self.training else 0
-        if q.is_cpu and not self.causal:  # there, the fused kernel's backward pass is several times slower
+        if q.is_cpu:  # there, the fused kernel's backward pass is several times slower
             mixed = F.dropout((q @ (k * k.shape[-1] ** -0.5).mT).softmax(dim=-1), dropout) @ v
         else:
-            mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=self.causal)
+            mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout)
         return self.out(mixed.transpose(1, 2).flatten(2))                   # (B, T, C)
 
 
@@ -150,6 +152,18 @@ class SelfAttention(nn.Module):
         return x + as_image(self.attend(as_tokens(self.group_norm(x))), x.shape[2])
 
 
+class GEGLU(nn.Module):
+    """An activation in which one half of the channels gates the other (Shazeer 2020)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        value, gate = x.chunk(2, dim=-1)
+        return value * F.gelu(gate)
+
+
+def gated_mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(nn.LayerNorm(inputs), nn.Linear(inputs, 2 * hidden), GEGLU(), nn.Linear(hidden, outputs))
+
+
 class SlotReader(nn.Module):
     """Stable Diffusion's transformer block, with slots where that model has words."""
 
@@ -157,10 +171,10 @@ class SlotReader(nn.Module):
 
     def __init__(self, width: int, side: int, slot_dim: int, heads: int = 8) -> None:
         super().__init__()
-        self.norm, self.enter, self.leave = nn.GroupNorm(32, width, 1e-6), nn.Linear(width, width), nn.Linear(width, width)
+        self.norm, self.enter = nn.GroupNorm(32, width, 1e-6), nn.Linear(width, width)
         self.norm1, self.among_cells = nn.LayerNorm(width), Attention(width, heads)
         self.norm2, self.to_slots = nn.LayerNorm(width), Attention(width, heads, slot_dim)
-        self.norm3, self.widen, self.narrow = nn.LayerNorm(width), nn.Linear(width, 8 * width), nn.Linear(4 * width, width)
+        self.mlp, self.leave = gated_mlp(width, 4 * width, width), nn.Linear(width, width)
         # A cell must know where it is to find the slot that lies there, and convolutions don't tell it.
         x, y = torch.meshgrid(torch.arange(side), torch.arange(side), indexing="xy")
         place = torch.cat([*waves(x.flatten(), width // 4), *waves(y.flatten(), width // 4)], dim=1)
@@ -170,8 +184,7 @@ class SlotReader(nn.Module):
         h = self.enter(as_tokens(self.norm(x))) + self.place                # (B, T, C)
         h = h + self.among_cells(self.norm1(h))
         h = h + self.to_slots(self.norm2(h), slots)
-        value, gate = self.widen(self.norm3(h)).chunk(2, dim=-1)            # GEGLU: (B, T, 4C) each
-        h = h + self.narrow(value * F.gelu(gate))
+        h = h + self.mlp(h)
         return x + as_image(self.leave(h), x.shape[2])
 
 
@@ -186,7 +199,8 @@ def upsample(width: int) -> nn.Sequential:
 class Stage(nn.Module):
     """One stop on the way down or up: a residual block, then perhaps attention, then perhaps a change of size."""
 
-    def __init__(self, residual: Residual | None = None, attention: nn.Module | None = None, resize: nn.Module | None = None) -> None:
+    def __init__(self, residual: Residual | None = None, attention: nn.Module | None = None,
+                 resize: nn.Module | None = None) -> None:
         super().__init__()
         self.residual, self.attention, self.resize = residual, attention, resize
 
@@ -209,11 +223,13 @@ class UNet(nn.Module):
         time_dim = 4 * base if slot_dim else 0
         if slot_dim:
             self.read_slots = nn.Linear(slot_dim, base)
-            self.read_time = nn.Sequential(nn.Linear(base, time_dim), nn.SiLU(), nn.Linear(time_dim, time_dim), nn.SiLU())
+            self.read_time = nn.Sequential(nn.Linear(base, time_dim), nn.SiLU(),
+                                           nn.Linear(time_dim, time_dim), nn.SiLU())
 
         def stage(a: int, b: int, level: int) -> Stage:
             return Stage(Residual(a, b, time_dim), SlotReader(b, side >> level, base) if slot_dim else None)
 
+        # `handed` lists the width of everything that the way down hands across.
         self.first = nn.Conv2d(inputs, base, 3, padding=1)
         self.down, self.up, handed, last = nn.ModuleList(), nn.ModuleList(), [base], len(widths) - 1
         for level, width in enumerate(widths):
@@ -225,7 +241,8 @@ class UNet(nn.Module):
 
         # Table 3 gives the image encoder 8 heads; the released code has heads of 8 channels.
         attention = SlotReader(width, side >> last, base) if slot_dim else SelfAttention(width, width // 8)
-        self.middle = nn.ModuleList([Stage(Residual(width, width, time_dim), attention), Stage(Residual(width, width, time_dim))])
+        self.middle = nn.ModuleList([Stage(Residual(width, width, time_dim), attention),
+                                     Stage(Residual(width, width, time_dim))])
 
         for level in reversed(range(len(widths))):
             for _ in range(3):
@@ -237,7 +254,7 @@ class UNet(nn.Module):
 
     def forward(self, x: Tensor, t: Tensor | None = None, slots: Tensor | None = None) -> Tensor:
         time = None
-        if t is not None:
+        if t is not None:  # (B,) levels become (B, 4 base) vectors
             sines, cosines = waves(t, self.base // 2)
             time, slots = self.read_time(torch.cat([cosines, sines], dim=1)), self.read_slots(slots)
         handed = [x := self.first(x)]
@@ -266,14 +283,16 @@ class VAE(nn.Module):
 
         # The layers bear their names in the published file.
         def blocks(name: str, *widths: int) -> dict[str, nn.Module]:
-            return {f"{name}_resnets_{i}": Residual(a, b, eps=1e-6) for i, (a, b) in enumerate(zip(widths, widths[1:], strict=False))}
+            return {f"{name}_resnets_{i}": Residual(a, b, eps=1e-6) for i, (a, b) in enumerate(pairwise(widths))}
 
         def middle() -> dict[str, nn.Module]:
-            return {"mid_block_resnets_0": Residual(512, 512, eps=1e-6), "mid_block_attentions_0": SelfAttention(512, 1, 1e-6),
+            return {"mid_block_resnets_0": Residual(512, 512, eps=1e-6),
+                    "mid_block_attentions_0": SelfAttention(512, 1, 1e-6),
                     "mid_block_resnets_1": Residual(512, 512, eps=1e-6)}
 
         def head(a: int, b: int) -> dict[str, nn.Module]:
-            return {"conv_norm_out": nn.GroupNorm(32, a, 1e-6), "act": nn.SiLU(), "conv_out": nn.Conv2d(a, b, 3, padding=1)}
+            return {"conv_norm_out": nn.GroupNorm(32, a, 1e-6), "act": nn.SiLU(),
+                    "conv_out": nn.Conv2d(a, b, 3, padding=1)}
 
         encoder: dict[str, nn.Module] = {"conv_in": nn.Conv2d(3, 128, 3, padding=1)}
         for level, (a, b) in enumerate([(128, 128), (128, 256), (256, 512), (512, 512)]):
@@ -286,8 +305,9 @@ class VAE(nn.Module):
             decoder |= blocks(f"up_blocks_{level}", a, b, b, b)
             if level < 3:
                 decoder[f"up_blocks_{level}_upsamplers_0"] = upsample(b)
-        self.encoder, self.quant_conv = nn.Sequential(OrderedDict(encoder | middle() | head(512, 8))), nn.Conv2d(8, 8, 1)
-        self.post_quant_conv, self.decoder = nn.Conv2d(4, 4, 1), nn.Sequential(OrderedDict(decoder | head(128, 3)))
+        self.encoder = nn.Sequential(OrderedDict(encoder | middle() | head(512, 8)))
+        self.quant_conv, self.post_quant_conv = nn.Conv2d(8, 8, 1), nn.Conv2d(4, 4, 1)
+        self.decoder = nn.Sequential(OrderedDict(decoder | head(128, 3)))
 
     def encode(self, image: Tensor) -> Tensor:
         # The released code samples the posterior. Its deviation is about 1/2000 of the latents'
@@ -303,13 +323,14 @@ class VAE(nn.Module):
         """The published weights: from `path`, the file or its folder, or else downloaded once."""
         name = cls.URL.rsplit("/", 1)[1]
         if not path:
-            path = download(cls.URL, cache_folder() / "downloads" / "sd-vae-ft-ema" / name, "335 MB",
-                            "fetch the file yourself and name it with --vae PATH; --preset quick needs no VAE", cls.SHA256)
+            advice = "fetch the file yourself and name it with --vae PATH; --preset quick needs no VAE"
+            path = download(cls.URL, cache_folder() / "downloads/sd-vae-ft-ema" / name, "335 MB", advice, cls.SHA256)
         file = Path(path) / name if Path(path).is_dir() else Path(path)
         if digest(file) != cls.SHA256:
-            raise UserError(f"{file} is not the published sd-vae-ft-ema, or is cut off: its SHA-256 differs from that of {cls.URL}")
+            raise UserError(f"{file} is not the published sd-vae-ft-ema, or is cut off: its SHA-256 is wrong")
 
         def letters(key: str) -> str:
+            """Our names and the file's differ in little but punctuation."""
             return re.sub(r"[._]|attend", "", key.replace("proj_attn", "out"))
 
         with torch.device("meta"):  # no time is spent on random weights

@@ -29,7 +29,7 @@ import data
 import metrics
 from isa import ISA, InvariantSlotAttention, pool
 from slot_attention import SA, ConvDecoder, Decoder, Drawing, Encoder, PixelDecoder, Slots, float32, mlp
-from support import UserError, cli, commands, figures, optimiser
+from support import UserError, cli, commands, figures, optimiser, reports, segment
 from support.machine import Machine, MachineSettings
 from support.runs import Run
 
@@ -103,7 +103,7 @@ class Config(MachineSettings):
     dataset: str = "tetrominoes"                  # one of those that `python data.py --help` lists
     model: Literal["disa", "isa", "sa"] = "disa"  # DISA, or one of its two baselines
     preset: Literal["paper", "quick"] = "paper"   # by default paper on CUDA, and quick on anything else
-    source: Literal["official", "generated", "own"] = "official"  # by default generated for quick, where there is a choice
+    source: Literal["official", "generated", "own"] = "official"  # given a choice, quick takes generated
     split: str = "train"       # what to train on; `all` trains and scores on whatever the files hold
     seed: int = 0              # of the first weights, the batches and the noise
 
@@ -152,8 +152,8 @@ class Config(MachineSettings):
 
 
 # Appendix D.1 and the released code. Datasets that the paper lacks take the nearest one's recipe.
-LARGE = dict(channels=64, texture_channels=64, stride=2, decoder_channels=64, texture_width=64, decoder_depth=5, doublings=3,
-             variance=0.05, variance_of_shape=True, variance_start=10_000)
+LARGE = dict(channels=64, texture_channels=64, stride=2, decoder_channels=64, texture_width=64, decoder_depth=5,
+             doublings=3, variance=0.05, variance_of_shape=True, variance_start=10_000)
 PAPER: dict[str, dict[str, Any]] = {
     "tetrominoes": {},
     "multi-dsprites": dict(steps=250_446, plain_noise=0.0),
@@ -188,10 +188,11 @@ def configure(given: dict[str, Any]) -> Config:
         preset |= dict(stride=1, doublings=4 if preset.get("doublings") else 0)
 
     config: Config = cli.settle(Config, preset, given, durations=("warmup", "half_life", "cooldown", "variance_start"))
-    cli.require_positive(config, "size", "slots", "dim", "iterations", "channels", "texture_channels", "stride", "hidden",
-                         "reach", "decoder_channels", "texture_width", "decoder_depth", "steps", "batch_size", "lr", "clip")
+    cli.require_positive(config, "size", "slots", "dim", "iterations", "channels", "texture_channels", "stride",
+                         "hidden", "reach", "decoder_channels", "texture_width", "decoder_depth", "steps",
+                         "batch_size", "lr", "clip")
     if config.size % 2**config.doublings or config.doublings > config.decoder_depth:
-        raise UserError(f"--doublings {config.doublings} needs as many decoder layers, and a --size that {2**config.doublings} divides")
+        raise UserError(f"--size must halve {config.doublings} times (--doublings), and --decoder-depth be as large")
     if config.texture_kernel % 2 == 0 or config.beta2 >= 1:
         raise UserError("--texture-kernel must be odd, and --beta2 less than 1")
     if not config.pixels and (config.mask_noise or config.edge_focus):
@@ -201,22 +202,26 @@ def configure(given: dict[str, Any]) -> Config:
 
 
 def build(c: Config) -> Model:
-    def decoder(dim: int, outputs: int, waves: int, band: float = 3, width: int = c.decoder_channels) -> Decoder:
+    def decoder(dim: int, width: int, outputs: int, waves: int, band: float = 3) -> Decoder:
         if c.decoder == "pixel":
             return PixelDecoder(dim, width, outputs, c.size, c.decoder_depth, waves, band)
         return ConvDecoder(dim, width, outputs, c.size, c.decoder_depth, c.doublings)
 
     encoder = Encoder(1 if c.model == "disa" and c.sobel else 3, c.channels, c.size, c.stride)
     if c.model == "sa":
-        return SA(encoder, decoder(c.dim, 4, c.texture_waves), c.dim, c.iterations, c.gain)
+        return SA(encoder, decoder(c.dim, c.decoder_channels, 4, c.texture_waves), c.dim, c.iterations, c.gain)
     attention = InvariantSlotAttention(c.channels, encoder.size, c.dim, c.slots, c.iterations, c.hidden, reach=c.reach,
                                        learn_frames=c.learn_frames, use_scale=c.use_scale, first_scale=c.first_scale)
     if c.model == "isa":
-        return ISA(encoder, attention, decoder(c.dim, 4, c.texture_waves), c.dim, c.gain)
-    return DISA(encoder, attention, decoder(c.dim, 1, c.mask_waves, band=1.5),
-                Encoder(3, c.texture_channels, c.size, c.stride, c.texture_kernel), decoder(2 * c.dim, 3, c.texture_waves, width=c.texture_width),
-                c.dim, gain=c.gain, use_sobel=c.sobel, clip_textures=c.clip_textures)
+        return ISA(encoder, attention, decoder(c.dim, c.decoder_channels, 4, c.texture_waves), c.dim, c.gain)
+    mask_decoder = decoder(c.dim, c.decoder_channels, 1, c.mask_waves, band=1.5)
+    texture_encoder = Encoder(3, c.texture_channels, c.size, c.stride, c.texture_kernel)
+    texture_decoder = decoder(2 * c.dim, c.texture_width, 3, c.texture_waves)
+    return DISA(encoder, attention, mask_decoder, texture_encoder, texture_decoder, c.dim,
+                gain=c.gain, use_sobel=c.sobel, clip_textures=c.clip_textures)
 
+
+SCRIPT = commands.Script("disa.py", Config, configure, build)
 
 # ------------------------------------------------------------------------------------------------
 # Training
@@ -261,11 +266,13 @@ class Reconstruction(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, image: Tensor, noise: Tensor, where: Tensor | None = None, flicker: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def forward(self, image: Tensor, noise: Tensor,
+                where: Tensor | None = None, flicker: Tensor | None = None) -> tuple[Tensor, Tensor]:
         slots = self.model.encode(image, noise)
         drawing, target = self.model.decode(slots, where), image.flatten(2).mT  # (B, P, 3)
         if where is not None and flicker is not None:
-            drawing, target = drawing._replace(logits=drawing.logits + flicker), target.take_along_dim(where[..., None], dim=1)
+            drawing = drawing._replace(logits=drawing.logits + flicker)
+            target = target.take_along_dim(where[..., None], dim=1)
         return F.mse_loss(drawing.image, target), slots.vectors
 
 
@@ -284,7 +291,8 @@ def variance_term(c: Config, vectors: Tensor, centre: Tensor) -> Tensor:
 def batch_centre(model: Model, image: Tensor, noise: Tensor, machine: Machine) -> Tensor:
     """A batch that is cut into pieces needs its mean before the first backward pass: encode it once more."""
     with machine.autocast():
-        means = [weight * model.encode(image[cut], noise[cut]).vectors.mean(dim=(0, 1)) for cut, weight in machine.pieces()]
+        means = [weight * model.encode(image[cut], noise[cut]).vectors.mean(dim=(0, 1))
+                 for cut, weight in machine.pieces()]
     return machine.mean(torch.stack(means).sum(dim=0))
 
 
@@ -296,8 +304,8 @@ def train(c: Config) -> None:
     torch.manual_seed(c.seed)
     model = machine.place(build(c))
     optimisers = optimiser.build(model, c.lr, c.muon_lr, c.beta2)
-    run.restore(model, optimisers, scenes.fingerprint)
     reconstruct = machine.prepare(Reconstruction(model), c.batch_size, draw_batch(c, batches(1)[0], 1))
+    run.restore(model, optimisers, scenes.fingerprint)
 
     for step in run.steps():
         # The schedule: a linear warm-up, times a slow decay (paper) or a cool-down (quick).
@@ -325,7 +333,7 @@ def train(c: Config) -> None:
             run.save(draw(c, model, validation.images[:6]))
 
     if run.writes:
-        commands.finish(run, score(commands.Trained(run.folder, c, model, run.step), test))
+        reports.finish(run.folder, score(SCRIPT.finished(run), test))
 
 
 # ------------------------------------------------------------------------------------------------
@@ -345,8 +353,9 @@ def read(c: Config, model: Model, pixels: Tensor) -> metrics.Reading:
 
 
 def score(run: commands.Trained, scenes: data.Scenes) -> dict[str, Any]:
-    samples = run.config.model == "sa" or not run.config.learn_frames  # the paper scores these ten times
-    return metrics.results(run, partial(read, run.config, run.model), scenes, "decoder", repeats=10 if samples else 1)
+    repeats = 10 if run.config.model == "sa" or not run.config.learn_frames else 1  # D.1, for models that sample
+    scores = metrics.score(partial(read, run.config, run.model), scenes, repeats)
+    return metrics.describe(run, scenes, "decoder") | {"repeats": repeats} | scores
 
 
 @torch.no_grad()
@@ -354,21 +363,130 @@ def draw(c: Config, model: Model, pixels: Tensor) -> Image.Image:
     """For each image: itself, its reconstruction, the masks, and what each slot drew."""
     image, slots = encode(c, model, pixels)
     drawing, square = model.decode(slots), (c.size, c.size)
-    masks = drawing.masks.unflatten(2, square)
-    columns = [image.permute(0, 2, 3, 1), drawing.image.unflatten(1, square), figures.coloured(masks.argmax(dim=1) + 1),
-               *figures.cut_out(drawing.textures.unflatten(2, square), masks).unbind(dim=1)]
-    return figures.sheet(list(zip(*columns, strict=True)), ["image", "reconstruction", "masks", *(f"slot {k}" for k in range(c.slots))])
+    pictures = {"image": image.permute(0, 2, 3, 1), "reconstruction": drawing.image.unflatten(1, square)}
+    return figures.by_column(pictures | figures.slot_columns(drawing.textures.unflatten(2, square),
+                                                             drawing.masks.unflatten(2, square)))
 
 
 def evaluate(parser: cli.Parser) -> None:
     """Score a run on its own test scenes, or on others."""
     commands.add_data_flags(parser)
     args = parser.parse_args()
-    run = commands.open_run(args, Config, build)
-    results = score(run, data.for_run(run.config, args))
-    commands.keep(args, "eval", results)
-    commands.show(results, args.json)
+    run = SCRIPT.open(args)
+    reports.publish(args, score(run, data.for_run(run.config, args)))
+
+
+def probe(parser: cli.Parser) -> None:
+    """Predict shape, colour and material from each half of a slot (Figure 3).
+
+    If the halves have separated, the texture half knows the colour and is at chance on the shape.
+    """
+    commands.add_data_flags(parser)
+    parser.add_argument("--scenes", type=cli.whole, metavar="N", help="to learn from; by default all (quick: 5000)")
+    args = parser.parse_args()
+    run = SCRIPT.open(args)
+    c, test = run.config, data.for_run(run.config, args)
+    if test.split != "all":
+        scenes = data.for_run(c, args, "train")
+    else:  # such a file has no training split beside it, so the probe learns from the run's own scenes
+        scenes = data.load(c.dataset, c.split, c.data, source=c.source, size=c.size)
+    same = scenes.fingerprint == test.fingerprint and (test.source != "generated" or test.split in ("train", "all"))
+    if same or scenes.dataset != test.dataset:
+        raise UserError("a probe learns from a dataset's train split, and must be scored on other scenes of it")
+    scenes = scenes.first(args.scenes or (5000 if c.preset == "quick" else len(scenes)))
+
+    # On CLEVRTex the ground has a material too, and counts as an object.
+    with_ground = test.dataset.startswith("clevrtex")
+    find = partial(metrics.objects, partial(read, c, run.model), one_to_one=False, background=with_ground)
+    (known_slots, known), (new_slots, new) = find(scenes), find(test)
+    slots = torch.cat([known_slots, new_slots])                             # (objects, 2D)
+    labels = {name: torch.cat([known[name], new[name]]) for name in ("shape", "color", "material") if name in known}
+    if test.dataset == "tetrominoes":  # its six colours are classes, stored as three bits
+        labels["color"] = labels["color"] @ torch.tensor([1.0, 2, 4])
+    parts = {"shape half": slots[:, c.dim :], "texture half": slots[:, : c.dim]} if c.model == "disa" else {}
+    probes = {f"{name} from the {part}": metrics.probe(metrics.DISA_PROBE, numbers, values, len(known_slots))
+              for name, values in labels.items() for part, numbers in (parts | {"whole slot": slots}).items()}
+    reports.publish(args, metrics.describe(run, test, "decoder") | {"learned_from": len(scenes), "probes": probes})
+
+
+def edits(model: ISA | DISA, slots: Slots) -> dict[str, Slots]:
+    """The paper's Figures 4 to 7. Nothing here is learned: each edit overwrites a part of the slots."""
+    assert slots.position is not None
+    area = model.decode(slots).masks.mean(dim=2, keepdim=True)              # (B, K, 1)
+    by_size = area.argsort(dim=1, descending=True)
+    rank = by_size.argsort(dim=1)                                           # 0: the ground, 1: the largest object
+    is_object = (rank > 0) & (area > 0.005)
+    count = is_object.sum(dim=1, keepdim=True).clamp(min=1)                 # (B, 1, 1)
+
+    # Figure 4: the largest object moves towards the centre, or shrinks.
+    heading = -F.normalize(slots.position, dim=2)
+    frames = {"moved": slots._replace(position=slots.position + 0.35 * heading * (rank == 1))}
+    if slots.scale is not None:
+        frames["shrunk"] = slots._replace(scale=slots.scale * (1 - 0.4 * (rank == 1)))
+    if isinstance(model, ISA):
+        return frames
+
+    def borrowed(x: Tensor, images: int) -> Tensor:
+        """Figure 5: each object takes the x (B, K, n) of the next smaller one, so many images further on."""
+        their_x, their_order, their_count = (part.roll(-images, dims=0) for part in (x, by_size, count))
+        lender = their_order.gather(1, (rank % their_count + 1) % x.shape[1])
+        return their_x.take_along_dim(lender, dim=1).where(is_object, x)
+
+    def sampled(x: Tensor) -> Tensor:
+        """Figures 6 and 7: a Gaussian around the objects' mean. F.3 tunes its width by hand; we take theirs."""
+        mean = (x * is_object).sum(dim=1, keepdim=True) / count
+        deviation = (((x - mean) * is_object).square().mean(dim=2).sum() / count.sum()).sqrt()
+        return (mean + deviation * torch.randn_like(x)).where(is_object, x)
+
+    def made_of(texture: Tensor, shape: Tensor) -> Slots:
+        return slots._replace(vectors=torch.cat([texture, shape], dim=2))
+
+    texture, shape = slots.vectors.chunk(2, dim=2)
+    swaps = {}
+    for images, whose in enumerate(("swap", "next")):
+        swaps[f"{whose} textures"] = made_of(borrowed(texture, images), shape)
+        # A frame's two scales hold the object's proportions, so they travel with the shape.
+        scale = None if slots.scale is None else borrowed(slots.scale, images)
+        swaps[f"{whose} shapes"] = made_of(texture, borrowed(shape, images))._replace(scale=scale)
+    new = {"new textures": made_of(sampled(texture), shape), "new shapes": made_of(texture, sampled(shape))}
+    return swaps | frames | new
+
+
+@torch.no_grad()
+def edit(parser: cli.Parser) -> None:
+    """Swap textures and shapes, move and scale objects, and sample new ones: a picture and a GIF."""
+    commands.add_data_flags(parser, draws=True)
+    parser.add_argument("--scenes", type=cli.whole, nargs="+", metavar="N", help="by default the first four")
+    args = parser.parse_args()
+    run = SCRIPT.open(args)
+    c, model, folder = run.config, run.model, args.out or args.run
+    if isinstance(model, SA):
+        raise UserError("sa's slots have no parts to edit; use a run of isa or disa")
+    scenes = data.for_run(c, args)
+    torch.manual_seed(0)
+    image, slots = encode(c, model, commands.pick_scenes(scenes, args.scenes) if args.scenes else scenes.images[:4])
+    ends = {"reconstruction": slots} | edits(model, slots)
+
+    def page(progress: float) -> Image.Image:
+        columns = {"image": image.permute(0, 2, 3, 1)}
+        for name, end in ends.items():
+            between = Slots._make(a if b is None else a.lerp(b, progress) for a, b in zip(slots, end, strict=True))
+            columns[name] = model.decode(between).image.unflatten(1, (c.size, c.size))
+        return figures.by_column(columns)
+
+    pages = [page(progress) for progress in torch.linspace(0, 1, 10).tolist()]
+    figures.save(pages[-1], folder / "edit.png")
+    figures.save_loop(pages, folder / "edit.gif")
+    print(folder / "edit.png", folder / "edit.gif", sep="\n")
+
+
+def segment_files(parser: cli.Parser) -> None:
+    """Find the objects in image files: an overlay, an id mask and the slots for each."""
+    segment.add_flags(parser)
+    args = parser.parse_args()
+    run = SCRIPT.open(args)
+    segment.segment(args, partial(read, run.config, run.model), run.config.size)
 
 
 if __name__ == "__main__":
-    commands.main("disa.py", Config, lambda given: train(configure(given)), {"eval": evaluate})
+    commands.main(SCRIPT, train, {"eval": evaluate, "probe": probe, "edit": edit, "segment": segment_files})

@@ -17,9 +17,12 @@ chair, it is not. The judge of "plausible" is the diffusion decoder that is bein
 Shapes:  B images   K slots   D numbers a slot   N feature positions   T latent cells   C channels
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import pairwise
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -29,9 +32,9 @@ from torch import Tensor, nn
 
 import data
 import metrics
-from diffusion_decoder import LEVELS, VAE, Attention, Diffusion, Patches, UNet, as_image, as_tokens, waves
+from diffusion_decoder import LEVELS, VAE, Attention, Diffusion, Patches, UNet, as_image, as_tokens, gated_mlp, waves
 from slot_attention import PositionCode, SlotAttention, grid, mlp
-from support import UserError, cli, commands, figures, optimiser
+from support import UserError, cli, commands, figures, optimiser, reports, segment
 from support.cache import Block, cached, key, short_hash
 from support.machine import Machine, MachineSettings
 from support.runs import Run
@@ -43,7 +46,7 @@ from support.runs import Run
 def start_as_released(module: nn.Module) -> None:
     """Xavier weights and zero biases, but Kaiming weights before a ReLU."""
     before_relu = {a for parent in module.modules() if isinstance(parent, nn.Sequential)
-                   for a, b in zip(parent, parent[1:], strict=False) if isinstance(b, nn.ReLU)}
+                   for a, b in pairwise(parent.children()) if isinstance(b, nn.ReLU)}
     for layer in module.modules():
         if isinstance(layer, nn.Linear):
             (nn.init.kaiming_uniform_ if layer in before_relu else nn.init.xavier_uniform_)(layer.weight)
@@ -56,7 +59,8 @@ class SlotEncoder(nn.Module):
 
     points: Tensor
 
-    def __init__(self, backbone: nn.Module, channels: int, side: int, dim: int, iterations: int, implicit: bool = True) -> None:
+    def __init__(self, backbone: nn.Module, channels: int, side: int, dim: int, iterations: int,
+                 implicit: bool) -> None:
         super().__init__()
         self.backbone, self.side = backbone, side
         self.code, self.mlp = PositionCode(channels), mlp(channels, channels, channels)
@@ -68,12 +72,15 @@ class SlotEncoder(nn.Module):
 
     def forward(self, image: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         features = as_tokens(self.backbone(image.to(memory_format=torch.channels_last)))  # (B, N, C)
-        return self.attention(self.mlp(features + self.code(self.points).to(features.dtype)), noise)  # (B, K, D), (B, K, N)
+        features = self.mlp(features + self.code(self.points).to(features.dtype))
+        return self.attention(features, noise)                              # slots (B, K, D), attention (B, K, N)
 
 
 def cnn_backbone(width: int, outputs: int) -> nn.Sequential:
     """Figure 3's weaker encoder. Its BatchNorm sees only the piece of the batch that it is given."""
-    layers = [layer for _ in range(4) for layer in (nn.Conv2d(width, width, 5, padding=2), nn.BatchNorm2d(width), nn.ReLU())]
+    layers: list[nn.Module] = []
+    for _ in range(4):
+        layers += [nn.Conv2d(width, width, 5, padding=2), nn.BatchNorm2d(width), nn.ReLU()]
     return nn.Sequential(*layers, nn.Conv2d(width, outputs, 5, padding=2))
 
 
@@ -87,7 +94,8 @@ class SmallUNet(nn.Module):
             return nn.Sequential(nn.Conv2d(a, b, kernel, stride, padding=1), nn.ReLU())
 
         self.half_size = nn.Sequential(conv(3, width, 4, 2), conv(width, width))
-        self.quarter_size = nn.Sequential(conv(width, 2 * width, 4, 2), conv(2 * width, 2 * width), nn.ConvTranspose2d(2 * width, width, 2, 2))
+        self.quarter_size = nn.Sequential(conv(width, 2 * width, 4, 2), conv(2 * width, 2 * width),
+                                          nn.ConvTranspose2d(2 * width, width, 2, 2))
         self.head = nn.Sequential(conv(width, width), nn.ConvTranspose2d(width, outputs, 2 // stride, 2 // stride))
 
     def forward(self, image: Tensor) -> Tensor:
@@ -100,12 +108,12 @@ class SmallUNet(nn.Module):
 
 
 class TransformerBlock(nn.Module):
-    def __init__(self, width: int, heads: int, expansion: int, dropout: float, causal: bool, first: bool) -> None:
+    def __init__(self, width: int, heads: int, feed_forward: nn.Sequential, dropout: float, first: bool) -> None:
         super().__init__()
         self.first, self.drop = first, nn.Dropout(dropout)
-        self.norm1, self.among_cells = nn.LayerNorm(width), Attention(width, heads, out_bias=False, dropout=dropout, causal=causal)
+        self.norm1, self.among_cells = nn.LayerNorm(width), Attention(width, heads, out_bias=False, dropout=dropout)
         self.norm2, self.to_slots = nn.LayerNorm(width), Attention(width, heads, out_bias=False, dropout=dropout)
-        self.mlp = mlp(width, expansion * width, width)
+        self.mlp = feed_forward
 
     def forward(self, x: Tensor, slots: Tensor) -> Tensor:
         normed = self.norm1(x)
@@ -118,7 +126,7 @@ class Transformer(nn.Module):
     """One token for each latent cell. The tokens read each other and the slots."""
 
     def __init__(self, side: int, outputs: int, slot_dim: int, width: int, depth: int, heads: int, *,
-                 expansion: int = 4, dropout: float = 0, smooth: bool = False, causal: bool = False) -> None:
+                 expansion: int = 4, gated: bool = False, dropout: float = 0, smooth: bool = False) -> None:
         super().__init__()
         self.side, self.width, self.drop = side, width, nn.Dropout(dropout)
         self.places = nn.Parameter(nn.init.trunc_normal_(torch.empty(side * side, width)))
@@ -128,14 +136,15 @@ class Transformer(nn.Module):
         self.read_slots = nn.Linear(slot_dim, width, bias=False)
         self.blocks = nn.ModuleList()
         for index in range(depth):
-            self.blocks.append(block := TransformerBlock(width, heads, expansion, dropout, causal, first=index == 0))
+            feed_forward = (gated_mlp if gated else mlp)(width, expansion * width, width)
+            self.blocks.append(block := TransformerBlock(width, heads, feed_forward, dropout, first=index == 0))
             start_as_released(block)
             for branch in block.among_cells.out, block.to_slots.out, block.mlp[-1]:
                 branch.weight.data *= (3 * depth) ** -0.5  # the sum of all branches starts at unit size
         self.out = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, outputs))
 
     def forward(self, tokens: Tensor, slots: Tensor) -> Tensor:
-        x, slots = self.drop(tokens + self.places[: tokens.shape[1]]), self.read_slots(slots)  # (B, T, C)
+        x, slots = self.drop(tokens + self.places), self.read_slots(slots)  # (B, T, C)
         for block in self.blocks:
             x = block(x, slots)
         return self.out(x).float()                                          # (B, T, outputs)
@@ -184,7 +193,7 @@ class Config(MachineSettings):
     dataset: str = "clevrtex"                    # one of those that `python data.py --help` lists
     model: Literal["l2c", "lsd"] = "l2c"         # lsd is the baseline: the denoising loss alone
     preset: Literal["paper", "quick"] = "paper"  # by default paper on CUDA, and quick on anything else
-    source: Literal["official", "generated", "own"] = "official"  # by default generated for quick, where there is a choice
+    source: Literal["official", "generated", "own"] = "official"  # given a choice, quick takes generated
     split: str = "train"        # what to train on; `all` trains and scores on whatever the files hold
     seed: int = 0               # of the first weights, the batches and the noise
     vae: str = ""               # the VAE's .safetensors file; by default it is downloaded
@@ -206,6 +215,7 @@ class Config(MachineSettings):
     depth: int = 8              # its blocks
     heads: int = 8              # of its attention
     expansion: int = 4          # of its MLPs
+    gated: bool = False         # give them GEGLU instead of ReLU
     dropout: float = 0.1        # in the surrogate
     smooth_places: bool = False  # start the transformers' position vectors as waves, not noise
 
@@ -231,10 +241,12 @@ class Config(MachineSettings):
 
 
 # Ours. docs/results.md gives the reason for each change.
-QUICK = dict(size=32, dim=64, iterations=3, backbone="small", backbone_width=32, features=32, stride=1, space="pixel",
-             denoiser="transformer", denoiser_width=64, predict="clean", width=64, depth=2, heads=2, expansion=2, dropout=0.0,
-             smooth_places=True, compose_start=1600, prior_group=1, steps=16_000, batch_size=16, lr=1.5e-3, beta2=0.99,
-             muon_lr=3e-3, warmup=100, cooldown=5000, clip=1.0)
+QUICK = dict(
+    size=32, dim=64, iterations=5, backbone="small", backbone_width=32, features=64, stride=1,
+    space="pixel", denoiser="transformer", denoiser_width=64, predict="clean",
+    width=64, depth=2, heads=4, expansion=2, gated=True, dropout=0.0, smooth_places=True,
+    reg=1.0, compose_start=1000, prior_group=1,
+    steps=12_000, batch_size=16, lr=1.5e-3, beta2=0.99, muon_lr=2e-3, warmup=100, cooldown=6000, clip=1.0)
 
 
 def configure(given: dict[str, Any]) -> Config:
@@ -247,19 +259,23 @@ def configure(given: dict[str, Any]) -> Config:
         preset |= dict(recon=0.0, prior=0.0, reg=0.0, share_init=False)
 
     c: Config = cli.settle(Config, preset, given, durations=("warmup", "cooldown", "compose_start"))
-    cli.require_positive(c, "size", "slots", "dim", "iterations", "backbone_width", "features", "stride", "denoiser_width",
-                         "width", "depth", "heads", "expansion", "prior_group", "steps", "batch_size", "lr", "clip")
-    multiple = max(latent_shape(c)[2] * (8 if c.denoiser == "unet" else 1), 8 * c.stride if c.backbone == "unet" else c.stride)
+    cli.require_positive(c, "size", "slots", "dim", "iterations", "backbone_width", "features", "stride", "width",
+                         "denoiser_width", "depth", "heads", "expansion", "prior_group", "steps", "batch_size",
+                         "lr", "clip")
+    # A U-Net halves its input three times.
+    multiple = math.lcm(latent_shape(c)[2] * (8 if c.denoiser == "unet" else 1),
+                        c.stride * (8 if c.backbone == "unet" else 1))
+    denoiser_multiple = 32 if c.denoiser == "unet" else 2 * c.heads
     for broken, message in [
         (c.batch_size % 2, "--batch-size must be even, as images come in pairs"),
         (c.size % multiple, f"--size must be a multiple of {multiple} for this model"),
         (c.backbone == "small" and c.stride > 2, "--stride must be 1 or 2 for the small backbone"),
         (c.backbone == "unet" and c.backbone_width % 32, "--backbone-width must be a multiple of 32"),
-        (c.denoiser_width % (32 if c.denoiser == "unet" else 2 * c.heads), "--denoiser-width must be a multiple of 32, and of twice --heads"),
+        (c.denoiser_width % denoiser_multiple, f"--denoiser-width must be a multiple of {denoiser_multiple}"),
         (c.width % (2 * c.heads), "--width must be a multiple of twice --heads"),
-        (c.model == "lsd" and (c.recon or c.prior or c.reg), "lsd has no surrogate, so --recon, --prior and --reg need --model l2c"),
-        (c.model == "l2c" and not c.recon, "with --recon 0 the surrogate never learns; the denoising loss alone is --model lsd"),
-        (not c.prior_lowest < c.prior_highest <= LEVELS, f"--prior-highest must be above --prior-lowest, and at most {LEVELS}"),
+        (c.model == "lsd" and (c.recon or c.prior or c.reg), "lsd has no surrogate, so no --recon, --prior or --reg"),
+        (c.model == "l2c" and not c.recon, "--recon 0 leaves the surrogate untrained; did you mean --model lsd?"),
+        (not c.prior_lowest < c.prior_highest <= LEVELS, "--prior-highest must be above --prior-lowest, up to 1000"),
         (max(c.dropout, c.beta2) >= 1, "--dropout and --beta2 must be less than 1"),
     ]:
         if broken:
@@ -279,14 +295,17 @@ def build_encoder(c: Config) -> SlotEncoder:
     if c.backbone == "small":
         backbone = SmallUNet(width, c.features, c.stride)
     else:
-        body = UNet(width, c.features, [width, width, 2 * width, 4 * width], side) if c.backbone == "unet" else cnn_backbone(width, c.features)
-        backbone = nn.Sequential(nn.Conv2d(3, width, c.stride, c.stride), body)
+        backbone = nn.Sequential(
+            nn.Conv2d(3, width, c.stride, c.stride),
+            UNet(width, c.features, [width, width, 2 * width, 4 * width], side) if c.backbone == "unet"
+            else cnn_backbone(width, c.features))
     return SlotEncoder(backbone, c.features, side, c.dim, c.iterations, c.implicit)
 
 
 def build(c: Config) -> Model:
     channels, side, _ = latent_shape(c)
-    transformer = partial(Transformer, side, channels, c.dim, depth=c.depth, heads=c.heads, expansion=c.expansion, smooth=c.smooth_places)
+    transformer = partial(Transformer, side, channels, c.dim,
+                          depth=c.depth, heads=c.heads, expansion=c.expansion, gated=c.gated, smooth=c.smooth_places)
     encoder, base = build_encoder(c), c.denoiser_width
     denoiser = (UNet(channels, channels, [base, 2 * base, 4 * base, 4 * base], side, c.dim) if c.denoiser == "unet"
                 else PatchDenoiser(transformer(base), channels))
@@ -294,10 +313,15 @@ def build(c: Config) -> Model:
     return Model(encoder, Diffusion(denoiser, c.predict == "noise"), surrogate)
 
 
+SCRIPT = commands.Script("l2c.py", Config, configure, build)
+
+
 @cache
 def load_codec(space: str, path: str, device: torch.device) -> VAE | Patches:
     """Frozen, and so no part of the model or of its checkpoints."""
-    return VAE.pretrained(path).to(device, memory_format=torch.channels_last) if space == "latent" else Patches()  # type: ignore[call-overload]
+    if space == "pixel":
+        return Patches()
+    return VAE.pretrained(path).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 # ------------------------------------------------------------------------------------------------
@@ -328,7 +352,8 @@ def draw_batch(c: Config, pixels: Tensor, latents: Tensor) -> Batch:
         picks = torch.arange(c.slots, device=device) + c.slots * torch.randint(2, (count, c.slots), device=device)
     else:
         picks = torch.rand(count, 2 * c.slots, device=device).argsort(dim=1)[:, : c.slots]
-    prior_t = torch.randint(c.prior_lowest, c.prior_highest, (count,), device=device)[torch.arange(count, device=device) // c.prior_group]
+    prior_t = torch.randint(c.prior_lowest, c.prior_highest, (count,), device=device)
+    prior_t = prior_t[torch.arange(count, device=device) // c.prior_group]
     parts = (pixels / 127.5 - 1, latents, slot_noise, torch.randint(LEVELS, (count,), device=device),
              torch.randn_like(latents), picks, prior_t, torch.randn_like(latents))
     return Batch(*(part.unflatten(0, (-1, 2)) for part in parts))
@@ -380,7 +405,8 @@ class Losses(nn.Module):
         """Add noise to the composite, let the denoiser repair it, and pull it towards the repair."""
         diffusion = self.model.diffusion
         with torch.no_grad():  # score distillation (Poole et al. 2022): nothing flows through the judge
-            repaired = diffusion.guess_clean(diffusion.add_noise(composite, batch.prior_t, batch.prior_noise), batch.prior_t, mixed)
+            noisy = diffusion.add_noise(composite, batch.prior_t, batch.prior_noise)
+            repaired = diffusion.guess_clean(noisy, batch.prior_t, mixed)
         # Eq. 6 gives only a gradient, w(t) (D(x_t, t, S^c) - noise) with w = sigma^2. This loss has
         # that gradient, because composite - repaired = (sigma / signal) (D - noise).
         signal, sigma = diffusion.amplitudes(batch.prior_t)
@@ -408,7 +434,8 @@ def cached_latents(scenes: data.Scenes, vae: VAE, device: torch.device) -> Tenso
     """The VAE is frozen, so each image is encoded once, and the result is kept on disk."""
     def blocks() -> Iterator[Block]:
         for index, pixels in enumerate(scenes.images.split(16)):
-            yield [key(16 * index + i) for i in range(len(pixels))], {"latents": vae.encode(pixels.to(device) / 127.5 - 1).cpu().numpy()}
+            latents = vae.encode(pixels.to(device) / 127.5 - 1)
+            yield [key(16 * index + i) for i in range(len(pixels))], {"latents": latents.cpu().numpy()}
 
     name = f"{scenes.dataset}-latents-{short_hash((scenes.split, scenes.images.shape, scenes.fingerprint))}"
     return torch.from_numpy(cached(name, vae.SHA256, blocks, len(scenes))["latents"])
@@ -429,8 +456,8 @@ def train(c: Config) -> None:
     torch.manual_seed(c.seed)
     model = machine.place(build(c))
     optimisers = optimiser.build(model, c.lr, c.muon_lr, c.beta2)
-    run.restore(model, optimisers, scenes.fingerprint)
     compute = machine.prepare(Losses(c, model, codec), c.batch_size // 2, list(batch_of(1)))
+    run.restore(model, optimisers, scenes.fingerprint)
 
     for step in run.steps():
         # The schedule is constant in the paper.
@@ -448,14 +475,16 @@ def train(c: Config) -> None:
         machine.step(optimisers, rate)
 
         run.log()
-        if run.time_to_validate():
-            run.validated(metrics.score(partial(read, c, model.eval()), validation.first(256)))
         if run.time_to_save():
-            run.save(draw(c, model.eval(), validation.images[:4]))
+            model.eval()
+            if run.time_to_validate():
+                run.validated(metrics.score(partial(read, c, model, reconstruct=False), validation.first(512)))
+            with machine.autocast():
+                run.save(draw(c, model, validation.images))
             model.train()
 
     if run.writes:
-        commands.finish(run, score(commands.Trained(run.folder, c, model.eval(), run.step), test))
+        reports.finish(run.folder, score(SCRIPT.finished(run), test))
 
 
 # ------------------------------------------------------------------------------------------------
@@ -471,7 +500,7 @@ def encode(c: Config, model: Model, pixels: Tensor, shared: bool = False) -> tup
 
 
 def to_pixels(c: Config, latents: Tensor) -> Tensor:
-    return (load_codec(c.space, c.vae, latents.device).decode(latents).clamp(-1, 1) + 1) / 2
+    return (load_codec(c.space, c.vae, latents.device).decode(latents).float().clamp(-1, 1) + 1) / 2
 
 
 def sample(c: Config, model: Model, slots: Tensor) -> Tensor:
@@ -482,40 +511,106 @@ def sample(c: Config, model: Model, slots: Tensor) -> Tensor:
 def read(c: Config, model: Model, pixels: Tensor, reconstruct: bool = True) -> metrics.Reading:
     """Neither decoder makes masks, so the encoder's last attention is what gets scored."""
     image, slots, attention = encode(c, model, pixels)
-    error = (to_pixels(c, model.surrogate(slots)) - image).square().mean(dim=(1, 2, 3)) if model.surrogate and reconstruct else None
+    if not (model.surrogate and reconstruct):
+        return metrics.Reading(attention, slots, None)
+    error = (to_pixels(c, model.surrogate(slots)) - image).square().mean(dim=(1, 2, 3))
     return metrics.Reading(attention, slots, error)
 
 
 def score(run: commands.Trained, scenes: data.Scenes) -> dict[str, Any]:
-    return metrics.results(run, partial(read, run.config, run.model), scenes, "attention")
+    return metrics.describe(run, scenes, "attention") | metrics.score(partial(read, run.config, run.model), scenes)
 
 
 @torch.no_grad()
 def draw(c: Config, model: Model, pixels: Tensor) -> Image.Image:
-    """For each image: both reconstructions, a composite with its partner, and what each slot attends to."""
-    image, slots, attention = encode(c, model, pixels[torch.arange(len(pixels) + len(pixels) % 2) % len(pixels)], shared=True)
-    odd_from_partner = torch.arange(c.slots, device=slots.device)
-    mixed = mix(slots, (odd_from_partner + c.slots * (odd_from_partner % 2)).expand(len(slots), -1))
+    """For four images: both reconstructions, a composite, and what each slot attends to."""
+    image, slots, attention = encode(c, model, pixels[torch.arange(4) % len(pixels)], shared=True)
+    k = torch.arange(c.slots, device=slots.device)
+    mixed = mix(slots, (k + c.slots * (k % 2)).expand(4, -1))  # the even slots of each, the odd ones of its partner
     pictures = {"image": image, "diffusion": sample(c, model, slots)}
     if model.surrogate:
         pictures["surrogate"] = to_pixels(c, model.surrogate(slots))
     pictures["composite"] = to_pixels(c, model.surrogate(mixed)) if model.surrogate else sample(c, model, mixed)
-    masks, tiles = F.interpolate(attention, c.size), image.permute(0, 2, 3, 1)
-    columns = [*(picture.permute(0, 2, 3, 1) for picture in pictures.values()), figures.coloured(masks.argmax(dim=1) + 1),
-               *figures.cut_out(tiles[:, None], masks).unbind(dim=1)]
-    return figures.sheet(list(zip(*columns, strict=True)), [*pictures, "masks", *(f"slot {k}" for k in range(c.slots))])
+    tiles = {name: picture.permute(0, 2, 3, 1) for name, picture in pictures.items()}
+    return figures.by_column(tiles | figures.slot_columns(tiles["image"][:, None], F.interpolate(attention, c.size)))
 
 
 def evaluate(parser: cli.Parser) -> None:
     """Score a run on its own test scenes, or on others."""
     commands.add_data_flags(parser)
-    cli.add_flags(parser, Config, only=("vae",))
     args = parser.parse_args()
-    run = commands.open_run(args, Config, build)
-    results = score(run, data.for_run(run.config, args))
-    commands.keep(args, "eval", results)
-    commands.show(results, args.json)
+    run = SCRIPT.open(args)
+    reports.publish(args, score(run, data.for_run(run.config, args)))
+
+
+def probe(parser: cli.Parser) -> None:
+    """Predict each object's position, shape and material from its slot (Table 4)."""
+    commands.add_data_flags(parser)
+    args = parser.parse_args()
+    run = SCRIPT.open(args)
+    scenes = data.for_run(run.config, args)
+    slots, known = metrics.objects(partial(read, run.config, run.model, reconstruct=False), scenes, one_to_one=True)
+    # B.6 gives only the matching and the MLP. The rest follows LSD's code: the position is that in
+    # the image, scaled to [-1, 1], and 83% of the held-out objects train the probe.
+    labels = {name: known[name] for name in ("shape", "material") if name in known}
+    position = known.get("pixel_coords", known.get("position"))
+    if position is None and "x" in known:
+        position = torch.stack([known["x"], known["y"]], dim=1)
+    if position is not None:
+        low, high = position[:, :2].aminmax(dim=0)
+        labels["position"] = 2 * (position[:, :2] - low) / (high - low).clamp(min=1e-9) - 1
+    train = int(0.83 * len(slots))
+    probes = {name: metrics.probe(metrics.L2C_PROBE, slots, values, train) for name, values in labels.items()}
+    reports.publish(args, metrics.describe(run, scenes, "attention") | {"probes": probes})
+
+
+@torch.no_grad()
+def compose(parser: cli.Parser) -> None:
+    """Draw a scene from chosen slots of two others, A and B (Figure 4).
+
+    The picture numbers the slots. With no choice given, B's largest object replaces A's.
+    """
+    commands.add_data_flags(parser, draws=True)
+    numbers: dict[str, Any] = dict(type=cli.whole, metavar="N")
+    parser.add_argument("--scenes", nargs=2, default=[0, 1], help="which scenes are A and B", **numbers)
+    parser.add_argument("--images", nargs=2, type=Path, metavar="FILE", help="two image files instead")
+    parser.add_argument("--take", nargs="*", help="slots of A to start from; by default all", **numbers)
+    parser.add_argument("--drop", nargs="+", default=[], help="slots of A to leave out", **numbers)
+    parser.add_argument("--add", nargs="+", default=[], help="slots of B to put in", **numbers)
+    args = parser.parse_args()
+    run = SCRIPT.open(args)
+    c, model = run.config, run.model
+    pixels = (torch.cat([segment.model_input(segment.read_photo(path), c.size) for path in args.images]) if args.images
+              else commands.pick_scenes(data.for_run(c, args), args.scenes))
+    torch.manual_seed(0)  # so that the numbers in one picture hold for the next
+    image, slots, attention = encode(c, model, pixels, shared=True)
+
+    if args.take is None and not args.drop and not args.add:
+        by_size = attention.sum(dim=(2, 3)).argsort(dim=1, descending=True)  # the largest of all is the ground
+        args.drop, args.add = by_size[:, 1:2].tolist()
+    take = list(range(c.slots)) if args.take is None else args.take
+    chosen = [(0, k) for k in take if k not in args.drop] + [(1, k) for k in args.add]
+    if not chosen or max(take + args.drop + args.add) >= c.slots:
+        raise UserError(f"choose at least one slot, by its number from 0 to {c.slots - 1}")
+    # Cross-attention reads a set, so the denoiser takes any number of slots.
+    composite = sample(c, model, torch.stack([slots[at] for at in chosen])[None])[0].permute(1, 2, 0)
+
+    tiles, drawn = image.permute(0, 2, 3, 1), sample(c, model, slots).permute(0, 2, 3, 1)
+    parts = figures.cut_out(tiles[:, None], F.interpolate(attention, c.size))
+    rows = [[tiles[i], drawn[i], *parts[i]] for i in (0, 1)] + [[torch.ones_like(composite), composite]]
+    names = ["A", "B", " ".join(f"{'AB'[i]}{k}" for i, k in chosen)]
+    path = (args.out or args.run) / "compose.png"
+    figures.save(figures.sheet(rows, ["image", "from its slots", *(f"slot {k}" for k in range(c.slots))], names), path)
+    print(f"{names[2]}: {path}")
+
+
+def segment_files(parser: cli.Parser) -> None:
+    """Find the objects in image files: an overlay, an id mask and the slots for each."""
+    segment.add_flags(parser)
+    args = parser.parse_args()
+    run = SCRIPT.open(args)
+    segment.segment(args, partial(read, run.config, run.model, reconstruct=False), run.config.size)
 
 
 if __name__ == "__main__":
-    commands.main("l2c.py", Config, lambda given: train(configure(given)), {"eval": evaluate})
+    commands.main(SCRIPT, train, {"eval": evaluate, "probe": probe, "compose": compose, "segment": segment_files})

@@ -9,18 +9,26 @@ object i and slot j share. Row 0 is the background.
     object 2         10       0      90        mBO      each object's best overlap with any slot
                                                mIoU     the same, but no slot may serve two objects
 
-Shapes:  B images   T true ids   K slots   H, W pixels
+Below the scores come the probes, which ask what a slot knows, and the papers' tables.
+
+    python metrics.py runs/*
+
+Shapes:  B images   T true ids   K slots   D numbers a slot   H, W or P pixels   M objects
 """
 
+import statistics
 from collections.abc import Callable, Iterator
+from itertools import pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from data import Scenes
+from support import UserError, cli, published, reports
 from support.commands import Trained
 
 # ------------------------------------------------------------------------------------------------
@@ -128,25 +136,29 @@ Reader = Callable[[Tensor], Reading]  # takes uint8 images (B, 3, H, W) on the C
 
 
 def readings(read: Reader, scenes: Scenes, repeats: int = 1) -> Iterator[tuple[Reading, Tensor | None]]:
-    """Batch by batch, with the true masks at the size of the predicted ones."""
-    torch.manual_seed(0)  # models that sample their slots score the same every time
+    """Batch by batch, with the true masks reduced to the size of the predicted ones, as L2C's code does."""
+    torch.manual_seed(0)  # so that a model that samples its slots scores the same every time
     batch = 32 if scenes.images.shape[-1] <= 64 else 8
     for first in tqdm([*range(0, len(scenes), batch)] * repeats, "reading scenes", leave=False, delay=5, mininterval=5):
         with torch.no_grad():
             reading = read(scenes.images[first : first + batch])
-        true = None if scenes.masks is None else scenes.masks[first : first + batch]
-        yield reading, None if true is None else F.interpolate(true[:, None], reading.masks.shape[2:], mode="nearest")[:, 0]
+        if scenes.masks is None:
+            yield reading, None
+        else:
+            true = F.interpolate(scenes.masks[first : first + batch, None], reading.masks.shape[2:], mode="nearest")
+            yield reading, true[:, 0]
 
 
 def score(read: Reader, scenes: Scenes, repeats: int = 1) -> dict[str, Any]:
     """ARIs are averaged over images; mIoU and mBO over all objects, as in the papers' code."""
     values: dict[str, list[Tensor]] = {"fg_ari": [], "ari": [], "miou": [], "mbo": []}
     for (masks, _, error), true in readings(read, scenes, repeats):
-        confidence, pred = masks.max(dim=1)                                 # (B, h, w)
-        # Two signs of collapse that need no labels. Every slot holds a share of everything:
-        # confidence near 0. The masks ignore the image: sameness near 100.
+        largest, pred = masks.max(dim=1)                                    # (B, h, w)
+        # Two signs of collapse that need no labels. If every slot holds a share of everything, the
+        # confidence is near 0. If the masks ignore the image, the sameness is near 100.
         even = 1 / masks.shape[1]
-        batch = {"confidence": (confidence.mean(dim=(1, 2)) - even) / (1 - even or 1), "sameness": ari(pred[1:], pred[:-1])}
+        batch = {"confidence": (largest.mean(dim=(1, 2)) - even) / (1 - even or 1),
+                 "sameness": ari(pred[1:], pred[:-1])}
         if error is not None:
             batch["mse"] = error
         if true is not None:
@@ -154,18 +166,134 @@ def score(read: Reader, scenes: Scenes, repeats: int = 1) -> dict[str, Any]:
             batch |= {"fg_ari": adjusted_rand(table[:, 1:]), "ari": adjusted_rand(table),
                       "miou": matched_iou(table), "mbo": best_iou(table)}
         for name, value in batch.items():
-            values.setdefault(name, []).append(value.cpu().double())
-    scores: dict[str, Any] = {
-        name: torch.cat(parts).mean().item() * (1 if name == "mse" else 100) if sum(map(len, parts)) else None
-        for name, parts in values.items()}
+            values.setdefault(name, []).append(value.cpu().double() * (1 if name == "mse" else 100))
+    scores: dict[str, Any] = {name: torch.cat(parts).mean().item() if sum(map(len, parts)) else None
+                              for name, parts in values.items()}
     return scores | {"collapsed": scores["confidence"] < 10 or (scores["sameness"] or 0) > 75}
 
 
-def results(run: Trained, read: Reader, scenes: Scenes, mask: str, repeats: int = 1) -> dict[str, Any]:
-    """The scores, with all that is needed to tell whether two of them may be compared."""
-    config = run.config
-    return {"model": config.model, "preset": config.preset, "seed": config.seed, "step": run.step, "slots": config.slots,
-            "parameters": sum(p.numel() for p in run.model.parameters() if p.requires_grad),
-            "trained_on": f"{config.dataset} ({config.source}), {config.split}",
-            "dataset": scenes.dataset, "source": scenes.source, "split": scenes.split, "images": len(scenes),
-            "mask": mask, "repeats": repeats, **score(read, scenes, repeats)}
+def describe(run: Trained, scenes: Scenes, mask: str) -> dict[str, Any]:
+    """What goes with every result, so that one can tell whether two of them may be compared."""
+    c = run.config
+    return {
+        "model": c.model, "preset": c.preset, "changes": run.changes, "seed": c.seed, "step": run.step,
+        "parameters": sum(p.numel() for p in run.model.parameters() if p.requires_grad),
+        "trained_on": f"{c.dataset} ({c.source}), {c.split}",
+        "dataset": scenes.dataset, "source": scenes.source, "split": scenes.split, "images": len(scenes),
+        "size": c.size, "mask": mask, "fingerprint": scenes.fingerprint,
+        "seen_in_training": (scenes.dataset, scenes.fingerprint) == (c.dataset, run.fingerprint)
+                            and (scenes.source != "generated" or scenes.split == c.split or c.split == "all"),
+    }
+
+
+# ------------------------------------------------------------------------------------------------
+# Probes: what does a slot know about its object?
+
+
+class Probe(NamedTuple):
+    """A small MLP that learns one property of an object from its frozen slot."""
+
+    hidden: tuple[int, ...]
+    activation: type[nn.Module]
+    steps: int
+    batch: int  # objects in a step
+
+
+DISA_PROBE = Probe((256,), nn.LeakyReLU, 10_000, 192)   # appendix D.2: 64 images, here of 3 objects each
+L2C_PROBE = Probe((196, 196, 196), nn.ReLU, 4000, 256)  # appendix B.6, with the steps of LSD's code
+
+
+def objects(read: Reader, scenes: Scenes, *,
+            one_to_one: bool, background: bool = False) -> tuple[Tensor, dict[str, Tensor]]:
+    """The slot (M, D) and the properties (M, ...) of each true object that has pixels and a slot.
+
+    In DISA an object takes the slot whose soft mask is most like it. L2C pairs hard masks `one_to_one`.
+    """
+    if scenes.masks is None or "shape" not in scenes.properties:
+        raise UserError(f"a probe needs masks and properties, which these {scenes.dataset} scenes lack")
+    ids, slots, found = torch.arange(scenes.properties["shape"].shape[1]), [], []
+    for reading, true in readings(read, scenes):
+        assert true is not None
+        masks = reading.masks.cpu().flatten(2)                              # (B, K, P)
+        if one_to_one:
+            masks = F.one_hot(masks.max(dim=1).indices, masks.shape[1]).mT.float()
+        planes = (true.flatten(1)[:, None] == ids[:, None]).float()         # (B, T, P)
+        planes[:, 0] *= background
+        exists = planes.any(dim=2)                                          # (B, T)
+        liking = F.normalize(planes, dim=2) @ F.normalize(masks, dim=2).mT  # (B, T, K) cosines
+        if one_to_one:
+            liking = match(liking + exists[..., None]).float()              # objects that exist choose first
+        found.append(exists & liking.any(dim=2))
+        slots.append(reading.slots.cpu().take_along_dim(liking.argmax(dim=2, keepdim=True), dim=1)[found[-1]])
+    return torch.cat(slots), {name: values[torch.cat(found)] for name, values in scenes.properties.items()}
+
+
+def probe(recipe: Probe, slots: Tensor, labels: Tensor, train: int) -> dict[str, float]:
+    """Learn from the first `train` objects, and score on the rest. Labels are classes (M,) or numbers (M, n)."""
+    if not 0 < train < len(slots):
+        raise UserError("a probe needs more scenes than these")
+    torch.manual_seed(0)
+    if classes := labels.ndim == 1:
+        names, labels = labels.unique(return_inverse=True)
+    widths = [slots.shape[1], *recipe.hidden, len(names) if classes else labels.shape[1]]
+    net = nn.Sequential(*[layer for a, b in pairwise(widths) for layer in (nn.Linear(a, b), recipe.activation())][:-1])
+    adam = torch.optim.Adam(net.parameters(), 1e-3, fused=True)
+    for _ in range(recipe.steps):
+        batch = torch.randint(train, (recipe.batch,))
+        adam.zero_grad()
+        (F.cross_entropy if classes else F.mse_loss)(net(slots[batch]), labels[batch]).backward()
+        adam.step()
+
+    guess, true = net(slots[train:]).detach(), labels[train:]
+    if classes:
+        return {"accuracy": 100 * (guess.argmax(dim=1) == true).float().mean().item(), "chance": 100 / len(names)}
+
+    def r2(axis: int) -> float:
+        """1 is perfect; 0 is no better than the mean."""
+        error, spread = (guess - true).square().sum(axis), (true - true.mean(axis, keepdim=True)).square().sum(axis)
+        return (1 - error / spread)[spread > 0].mean().item()
+
+    scores = {"mse": F.mse_loss(guess, true).item(), "r2": r2(0)}
+    # DISA's code takes R^2 across the three colour values of each object, rather than across objects.
+    return scores | {"r2_per_object": r2(1)} if true.shape[1] == 3 else scores
+
+
+# ------------------------------------------------------------------------------------------------
+# Tables
+
+
+def cell(runs: list[dict[str, Any]], column: str) -> str:
+    """Mean ± deviation (every seed), so that a failed seed cannot hide."""
+    values = [run[column] * (1e4 if column == "mse" else 1) for run in runs if run[column] is not None]
+    each = ", ".join(f"{value:.2f}" for value in values)
+    return f"{statistics.mean(values):.2f} ± {statistics.stdev(values):.2f} ({each})" if len(values) > 1 else each
+
+
+def markdown(runs: list[dict[str, Any]]) -> str:
+    """A row for each recipe, among results on the same scenes; then what the paper printed."""
+    columns, printed = published.TABLES[runs[0]["mask"]]
+    recipes: dict[str, list[dict[str, Any]]] = {}
+    for run in sorted(runs, key=lambda run: run["seed"]):
+        recipes.setdefault(" ".join([f"{run['model']}, {run['preset']}", *run["changes"]]), []).append(run)
+
+    rows = [["Model", "Seeds", *((reports.LABELS | {"mse": "MSE x 10^4"})[name] for name in columns)], ["---"] * 5]
+    for name, seeds in sorted(recipes.items()):
+        rows.append([name, ", ".join(str(run["seed"]) for run in seeds), *(cell(seeds, column) for column in columns)])
+    for model, figures in printed.get(runs[0]["dataset"], {}).items():
+        rows.append([f"*{model}, as published: official data, the paper's recipe*", "", *figures])
+    title = f"### {reports.scenes_of(runs[0])}; trained on {runs[0]['trained_on']}"
+    return "\n".join([title, "", *("| " + " | ".join(row) + " |" for row in rows)])
+
+
+def main() -> None:
+    parser = cli.Parser("metrics.py", "Print the papers' tables from your runs, with whatever `eval` saved in them.")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="run folders")
+    tables: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
+    for result in reports.saved_results(parser.parse_args().runs):
+        tables.setdefault(tuple(result[name] for name in reports.SCENES), []).append(result)
+    print("\n\n".join(map(markdown, tables.values())))
+
+
+if __name__ == "__main__":
+    with cli.plain_errors():
+        main()

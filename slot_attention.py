@@ -210,13 +210,15 @@ class PixelDecoder(nn.Module):
 
     Its layers cost 25 times less than 5x5 ones, and training may draw just a sample of the pixels.
     An MLP of plain coordinates learns only smooth things, which suits a mask. For fine texture it
-    also gets `waves` sines and cosines of the coordinates (Tancik et al. 2020).
+    also gets `waves` sines and cosines of the coordinates (Tancik et al. 2020), at random frequencies
+    of about `band`.
     """
 
     pixels: Tensor
     frequencies: Tensor
 
-    def __init__(self, dim: int, channels: int, outputs: int, size: int, depth: int, waves: int, band: float = 3) -> None:
+    def __init__(self, dim: int, channels: int, outputs: int, size: int, depth: int,
+                 waves: int, band: float = 3) -> None:
         super().__init__()
         self.from_slot = nn.Linear(dim, channels)
         self.from_point = nn.Linear(2 + 2 * waves, channels, bias=False)

@@ -20,18 +20,20 @@ from support import UserError
 T = TypeVar("T")
 ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz")
 LARGEST_FILE = 256 << 20  # of those read whole: one image, one mask, one scene's labels
-LARGEST_ITEM = 32 << 20   # one entry of a long JSON list
+LARGEST_ITEM = 32 << 20  # one entry of a long JSON list
 
 
 class Member(NamedTuple):
-    name: str   # its path inside the folder or the archive
+    name: str  # its path inside the folder or the archive
     where: str  # how to name it to the user
     size: int
     open: Callable[[], IO[bytes]]  # in a tar file, only until the next member
 
     def read(self) -> bytes:
         if self.size > LARGEST_FILE:
-            raise UserError(f"{self.where} has {self.size >> 20:,} MB; the limit for one file is {LARGEST_FILE >> 20} MB")
+            raise UserError(
+                f"{self.where} has {self.size >> 20:,} MB; the limit for one file is {LARGEST_FILE >> 20} MB"
+            )
         with naming(self.where), self.open() as file:
             return file.read()
 
@@ -41,8 +43,20 @@ def naming(where: str | Path) -> Iterator[None]:
     """Turn the many ways in which a decoder fails into one error that names the file."""
     try:
         yield
-    except (EOFError, OSError, ValueError, LookupError, TypeError, AttributeError, SyntaxError, OverflowError,
-            RuntimeError, zlib.error, tarfile.TarError, zipfile.BadZipFile) as error:
+    except (
+        EOFError,
+        OSError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        SyntaxError,
+        OverflowError,
+        RuntimeError,
+        zlib.error,
+        tarfile.TarError,
+        zipfile.BadZipFile,
+    ) as error:
         if isinstance(error, OSError) and error.filename:
             raise
         reason = re.sub(r" ?<.* at 0x\w+>", "", str(error)) or type(error).__name__
@@ -57,12 +71,20 @@ def is_hidden(name: str) -> bool:
     return any(part == "__MACOSX" or (part.startswith(".") and part not in (".", "..")) for part in name.split("/"))
 
 
+def is_run_folder(path: str) -> bool:
+    """With `--data .`, a run's own pictures must not become its data."""
+    return os.path.exists(f"{path}/config.json") and any(
+        os.path.exists(f"{path}/{name}") for name in ("latest.png", ".lock")
+    )
+
+
 def listing(folder: Path) -> list[str]:
     """The relative paths of the visible files below a folder. Links are followed, but not in circles."""
+
     def walk(path: str, prefix: str, above: frozenset[str]) -> Iterator[str]:
-        if (real := os.path.realpath(path)) not in above:
+        if (real := os.path.realpath(path)) not in above and not (above and is_run_folder(path)):
             for entry in os.scandir(path):
-                if is_hidden(entry.name):
+                if is_hidden(entry.name) or re.search(r"(^|/)runs/[\w-]+-preview.png$", prefix + entry.name):
                     continue
                 if entry.is_dir():
                     yield from walk(entry.path, f"{prefix}{entry.name}/", above | {real})
@@ -92,8 +114,12 @@ def members_of(path: Path, wanted: Callable[[str], bool]) -> Iterator[Member]:
         with naming(path), zipfile.ZipFile(path) as archive:
             for info in archive.infolist():
                 if not info.is_dir() and wanted(info.filename):
-                    yield Member(info.filename, f"{info.filename} in {path}", info.file_size,
-                                 lambda info=info: archive.open(info))  # type: ignore[misc]
+                    yield Member(
+                        info.filename,
+                        f"{info.filename} in {path}",
+                        info.file_size,
+                        lambda info=info: archive.open(info),
+                    )  # type: ignore[misc]
     else:
         with path.open("rb") as raw:
             zipped = raw.read(2) == b"\x1f\x8b"  # browsers sometimes gunzip and keep the name
@@ -102,8 +128,12 @@ def members_of(path: Path, wanted: Callable[[str], bool]) -> Iterator[Member]:
             while entry := tar.next():
                 tar.members.clear()
                 if entry.isfile() and wanted(entry.name):
-                    yield Member(entry.name.removeprefix("./"), f"{entry.name} in {path}", entry.size,
-                                 lambda entry=entry, tar=tar: tar.extractfile(entry))  # type: ignore[misc]
+                    yield Member(
+                        entry.name.removeprefix("./"),
+                        f"{entry.name} in {path}",
+                        entry.size,
+                        lambda entry=entry, tar=tar: tar.extractfile(entry),
+                    )  # type: ignore[misc]
             # tarfile takes any bad header for the end. A true end has a second block of zeros.
             if tar.fileobj.read(512) != bytes(512):
                 raise EOFError("its end marker is missing")
@@ -113,6 +143,7 @@ def members_of(path: Path, wanted: Callable[[str], bool]) -> Iterator[Member]:
 
 def decode_all(jobs: Iterable[tuple[Member, Callable[[bytes], T]]]) -> Iterator[T]:
     """Read each member in turn and decode on all cores: Pillow and zlib release the interpreter's lock."""
+
     def run(decode: Callable[[bytes], T], content: bytes, where: str) -> T:
         with naming(where):
             return decode(content)

@@ -68,7 +68,11 @@ def convert(blocks: Iterable[Block], folder: Path, title: str, total: int | None
             for keys, arrays in blocks:
                 for name, values in arrays.items():
                     if name not in spools:
-                        spools[name] = stack.enter_context((folder / name).open("w+b")), [], np.zeros(values.shape[1:], values.dtype)
+                        spools[name] = (
+                            stack.enter_context((folder / name).open("w+b")),
+                            [],
+                            np.zeros(values.shape[1:], values.dtype),
+                        )
                     spools[name][0].write(np.ascontiguousarray(values, spools[name][2].dtype).data)
                     spools[name][1].extend(keys)
                 bar.update(len(keys) * ("images" in arrays or "latents" in arrays))
@@ -80,9 +84,14 @@ def convert(blocks: Iterable[Block], folder: Path, title: str, total: int | None
             known, rows = np.unique(np.array(keys, str), return_index=True)
             if len(known) < len(keys):
                 twice = keys[np.setdiff1d(np.arange(len(keys)), rows)[0]]
-                raise UserError(f"the files of {title} hold scene {twice.lstrip('/')} twice ({name}); give only one copy")
+                raise UserError(
+                    f"the files of {title} hold scene {twice.lstrip('/')} twice ({name}); give only one copy"
+                )
             at = np.searchsorted(known, scenes).clip(max=len(known) - 1)
-            small[f"{name}.has"], small[f"{name}.only"] = known[at] == scenes, np.setdiff1d(known, scenes, assume_unique=True)
+            small[f"{name}.has"], small[f"{name}.only"] = (
+                known[at] == scenes,
+                np.setdiff1d(known, scenes, assume_unique=True),
+            )
             with atomic(folder / f"{name}.npy") as file:
                 header = {"descr": blank.dtype.str, "fortran_order": False, "shape": (len(scenes), *blank.shape)}
                 np.lib.format.write_array_header_1_0(file, header)

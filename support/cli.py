@@ -6,7 +6,7 @@ import inspect
 import math
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
@@ -15,8 +15,12 @@ from support import UserError
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str | None) -> None:
-        super().__init__(prog, description=inspect.cleandoc(description or ""), allow_abbrev=False,
-                         formatter_class=argparse.RawDescriptionHelpFormatter)
+        super().__init__(
+            prog,
+            description=inspect.cleandoc(description or ""),
+            allow_abbrev=False,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (see `{self.prog} --help`)")
@@ -26,15 +30,21 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def amount(kind: type) -> Callable[[str], Any]:
-    def non_negative_number(text: str) -> Any:
-        value = kind(text)
-        if not 0 <= value < math.inf:
-            raise ValueError(text)
-        return value
+def written(name: str, value: Any) -> str:
+    """A setting as it would be typed."""
+    return flag(name if value else f"no_{name}") if isinstance(value, bool) else f"{flag(name)} {value}"
 
-    non_negative_number.__name__ = "whole, non-negative" if kind is int else "non-negative"
-    return non_negative_number
+
+def whole(text: str) -> int:
+    if not re.fullmatch(r"\d[\d_]{0,17}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
+    return int(text)
+
+
+def number(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")
+    return float(text)
 
 
 def add_flags(parser: Parser, settings: type, only: tuple[str, ...] | None = None) -> None:
@@ -50,7 +60,7 @@ def add_flags(parser: Parser, settings: type, only: tuple[str, ...] | None = Non
         elif get_origin(kind) is Literal:
             options = {"choices": get_args(kind)}
         else:
-            options = {"type": str if kind is str else amount(kind), "metavar": "TEXT" if kind is str else "N"}
+            options = {"type": {str: str, int: whole, float: number}[kind], "metavar": "TEXT" if kind is str else "N"}
         parser.add_argument(flag(name), default=argparse.SUPPRESS, help=comments[name].replace("%", "%%"), **options)
 
 

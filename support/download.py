@@ -38,7 +38,9 @@ def download(url: str, path: Path, size: str, advice: str, sha256: str | None = 
                 reached = partial.stat().st_size
                 failures, furthest = 0 if reached > furthest else failures + 1, max(furthest, reached)
                 if failures == ATTEMPTS:
-                    raise UserError(f"could not download {url} ({error}): run this again to resume, or {advice}") from None
+                    raise UserError(
+                        f"could not download {url} ({error}): run this again to resume, or {advice}"
+                    ) from None
                 time.sleep(0.5 * failures)
         if sha256 and digest(partial) != sha256:
             partial.unlink()

@@ -49,6 +49,17 @@ def sheet(rows: Sequence[Sequence[Tensor]], titles: Sequence[str], names: Sequen
     return page
 
 
+def by_column(columns: dict[str, Tensor]) -> Image.Image:
+    """A sheet with a row for each image, from titled batches of tiles (B, H, W, 3)."""
+    return sheet(list(zip(*columns.values(), strict=True)), list(columns))
+
+
+def slot_columns(textures: Tensor, masks: Tensor) -> dict[str, Tensor]:
+    """Which slot wins each pixel, and then each slot's cut-out. Masks are (B, K, H, W)."""
+    parts = cut_out(textures, masks).unbind(dim=1)
+    return {"masks": coloured(masks.argmax(dim=1) + 1)} | {f"slot {k}": part for k, part in enumerate(parts)}
+
+
 def curves(log: Sequence[dict[str, float]]) -> Image.Image:
     """One panel for each column of the log, against the step. Wide positive ranges get a log scale."""
     names = [name for name in dict.fromkeys(key for row in log for key in row) if name not in ("step", "seconds")]
@@ -63,8 +74,13 @@ def curves(log: Sequence[dict[str, float]]) -> Image.Image:
         left, top = index % 3 * width + 58, index // 3 * height + 24
         right, bottom = left + width - 70, top + height - 46
         pen.rectangle((left, top, right, bottom), outline="#bbbbbb")
-        line = [(left + (right - left) * step / log[-1]["step"],
-                 bottom - (bottom - top) * (warp(value) - warp(low)) / (warp(high) - warp(low) or 1)) for step, value in points]
+        line = [
+            (
+                left + (right - left) * step / log[-1]["step"],
+                bottom - (bottom - top) * (warp(value) - warp(low)) / (warp(high) - warp(low) or 1),
+            )
+            for step, value in points
+        ]
         pen.line(line, "#0077bb", 2)
         pen.circle(line[-1], 2, "#0077bb")
         pen.text((left, top - 4), f"{name}: {points[-1][1]:.4g}" + " (log scale)" * logarithmic, "black", font, "lb")
@@ -72,6 +88,12 @@ def curves(log: Sequence[dict[str, float]]) -> Image.Image:
         pen.text((left - 4, bottom), f"{low:.3g}", "black", font, "rb")
         pen.text((right, bottom + 4), f"step {log[-1]['step']:,.0f}", "black", font, "rt")
     return page
+
+
+def save_loop(pages: Sequence[Image.Image], path: Path) -> None:
+    """A GIF that runs forwards and back."""
+    with atomic(path) as file:
+        pages[0].save(file, "GIF", save_all=True, append_images=[*pages[1:], *pages[::-1]], duration=80, loop=0)
 
 
 def save(page: Image.Image, path: Path) -> None:

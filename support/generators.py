@@ -38,14 +38,18 @@ def tetrominoes(rng: Generator, n: int, size: int = 35) -> Arrays:
 
     pixels = (corner[:, :, None] + tiles[shape])[:, :, :, None] + np.argwhere(TILE)  # (n, 3, 4, 25, 2)
     at = np.arange(n)[:, None, None, None], pixels[..., 0], pixels[..., 1]
-    rgb = (colour[..., None] >> np.arange(3) & 1).astype(np.uint8)    # (n, 3, 3): each bit a channel
+    rgb = (colour[..., None] >> np.arange(3) & 1).astype(np.uint8)  # (n, 3, 3): each bit a channel
     images, masks = np.zeros((n, size, size, 3), np.uint8), np.zeros((n, size, size), np.uint8)
     images[at] = TILE.reshape(25, 1) * rgb[:, :, None, None]
     masks[at] = np.arange(1, 4)[:, None, None]
     # As in the official file, x is the ROW of the piece's top-left corner.
     properties = {"shape": shape + 1, "color": rgb, "x": corner[..., 0], "y": corner[..., 1]}
-    return {"images": images.transpose(0, 3, 1, 2), "masks": masks, "visibility": np.ones((n, 4), np.float32),
-            **{name: with_background(values).astype(np.float32) for name, values in properties.items()}}
+    return {
+        "images": images.transpose(0, 3, 1, 2),
+        "masks": masks,
+        "visibility": np.ones((n, 4), np.float32),
+        **{name: with_background(values).astype(np.float32) for name, values in properties.items()},
+    }
 
 
 def turned(dx: np.ndarray, dy: np.ndarray, angle: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -64,7 +68,7 @@ def sprite(shape: int, u: np.ndarray, v: np.ndarray) -> np.ndarray:
 
 def multi_dsprites(rng: Generator, n: int, size: int = 64) -> Arrays:
     """One to four flat sprites on a flat ground, on the grid of factors that dSprites has."""
-    visible = np.arange(4) < rng.integers(1, 5, size=(n, 1))          # (n, 4)
+    visible = np.arange(4) < rng.integers(1, 5, size=(n, 1))  # (n, 4)
     shape = rng.integers(1, 4, size=(n, 4))
     scale = (0.5 + 0.1 * rng.integers(6, size=(n, 4))).astype(np.float32)
     angle = (2 * np.pi / 39 * rng.integers(40, size=(n, 4))).astype(np.float32)
@@ -85,9 +89,13 @@ def multi_dsprites(rng: Generator, n: int, size: int = 64) -> Arrays:
     images = colour.reshape(-1, 3).T.take(masks + 5 * np.arange(n)[:, None, None], axis=1).transpose(1, 0, 2, 3)
     properties = {"shape": shape, "scale": scale, "orientation": angle, "x": x, "y": y}
     visibility = np.concatenate([np.ones((n, 1)), visible], axis=1).astype(np.float32)
-    return {"images": images, "masks": masks, "visibility": visibility,
-            "color": (colour / 255 * visibility[..., None]).astype(np.float32),
-            **{name: with_background(values * visible).astype(np.float32) for name, values in properties.items()}}
+    return {
+        "images": images,
+        "masks": masks,
+        "visibility": visibility,
+        "color": (colour / 255 * visibility[..., None]).astype(np.float32),
+        **{name: with_background(values * visible).astype(np.float32) for name, values in properties.items()},
+    }
 
 
 MATERIALS = 24
@@ -100,6 +108,7 @@ def textured(rng: Generator, n: int, size: int = 32) -> Arrays:
     So grouping by colour cuts objects in two, and a model has to learn which parts belong together.
     Lengths are in 32nds of the image: every size shows the same scenes.
     """
+
     def uniform(source: Generator, low: float, high: float, *shape: int) -> np.ndarray:
         return source.uniform(low, high, shape).astype(np.float32)
 
@@ -107,10 +116,10 @@ def textured(rng: Generator, n: int, size: int = 32) -> Arrays:
     base, swing = uniform(fixed, 0.15, 0.85, 3, MATERIALS), uniform(fixed, -0.2, 0.2, 3, MATERIALS)
     direction, frequency = uniform(fixed, 0, np.pi, MATERIALS), uniform(fixed, 0.8, 1.8, MATERIALS)
 
-    visible = np.arange(4) < rng.integers(2, 5, size=(n, 1))          # (n, 4)
+    visible = np.arange(4) < rng.integers(2, 5, size=(n, 1))  # (n, 4)
     shape, material = rng.integers(1, 4, size=(n, 4)), rng.integers(MATERIALS, size=(n, 5))
     radius, angle = uniform(rng, 4, 6.5, n, 4), uniform(rng, 0, 2 * np.pi, n, 4)
-    centre = uniform(rng, 5.5, 26.5, n, 5, 2)                         # row 0 only shifts the ground's stripes
+    centre = uniform(rng, 5.5, 26.5, n, 5, 2)  # row 0 only shifts the ground's stripes
     for k in (2, 3, 4):  # centres stay 9 apart: objects overlap, but none hides another
         redo = np.arange(n)
         while len(redo := redo[(np.linalg.norm(centre[redo, 1:k] - centre[redo, k, None], axis=-1) < 9).any(axis=1)]):
@@ -121,18 +130,32 @@ def textured(rng: Generator, n: int, size: int = 32) -> Arrays:
     masks, cap = np.zeros((n, size, size), np.uint8), np.zeros((n, size, size), bool)
     light = np.full((n, size, size), 0.8, np.float32)
     for k in range(4):
-        cx, cy, turn, r, kind = (a[:, None, None] for a in (*centre[:, k + 1].T, angle[:, k], radius[:, k], shape[:, k]))
+        cx, cy, turn, r, kind = (
+            a[:, None, None] for a in (*centre[:, k + 1].T, angle[:, k], radius[:, k], shape[:, k])
+        )
         u, v = turned((line - cx) / r, (line[:, None] - cy) / r, turn)
-        distance = np.where(kind == 1, np.sqrt(u * u + v * v), np.where(  # 1 on the outline
-            kind == 2, 1.15 * np.maximum(np.abs(u), np.abs(v)), 1.4 * np.maximum(-u, 0.5 * u + 0.87 * np.abs(v))))
+        distance = np.where(
+            kind == 1,
+            np.sqrt(u * u + v * v),
+            np.where(  # 1 on the outline
+                kind == 2, 1.15 * np.maximum(np.abs(u), np.abs(v)), 1.4 * np.maximum(-u, 0.5 * u + 0.87 * np.abs(v))
+            ),
+        )
         inside = (distance < 1) & visible[:, k, None, None]
         masks[inside], cap[inside], light[inside] = k + 1, u[inside] > 0.2, 1.15 - 0.35 * distance[inside] ** 2
     owner = masks + 5 * np.arange(n)[:, None, None]
     m = (material.take(owner) + cap) % MATERIALS
-    along = (line - centre[..., 0].take(owner)) * np.cos(direction)[m] + (line[:, None] - centre[..., 1].take(owner)) * np.sin(direction)[m]
+    along = (line - centre[..., 0].take(owner)) * np.cos(direction)[m] + (
+        line[:, None] - centre[..., 1].take(owner)
+    ) * np.sin(direction)[m]
     colours = (base.take(m, axis=1) + swing.take(m, axis=1) * np.sin(frequency[m] * along)) * light
     visibility = np.concatenate([np.ones((n, 1)), visible], axis=1).astype(np.float32)
-    return {"images": (colours.clip(0, 1) * 255).round().astype(np.uint8).transpose(1, 0, 2, 3), "masks": masks,
-            "visibility": visibility, "shape": with_background(shape * visible), "material": material * visibility.astype(int),
-            "position": with_background(centre[:, 1:] / 16 - 1) * visibility[..., None],
-            "scale": with_background(radius / 16 * visible)}
+    return {
+        "images": (colours.clip(0, 1) * 255).round().astype(np.uint8).transpose(1, 0, 2, 3),
+        "masks": masks,
+        "visibility": visibility,
+        "shape": with_background(shape * visible),
+        "material": material * visibility.astype(int),
+        "position": with_background(centre[:, 1:] / 16 - 1) * visibility[..., None],
+        "scale": with_background(radius / 16 * visible),
+    }

@@ -35,7 +35,11 @@ def as_rgb(image: Image.Image) -> Image.Image:
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
         values = np.nan_to_num(np.asarray(image, np.float32))
-        white = 65535 if ";16" in image.mode else next((top for top in (1, 255, 65535) if values.max() <= top), values.max())
+        white = (
+            65535
+            if ";16" in image.mode
+            else next((top for top in (1, 255, 65535) if values.max() <= top), values.max())
+        )
         image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         layer = image.convert("RGBA")
@@ -71,8 +75,10 @@ def small_ids(values: np.ndarray, where: str) -> np.ndarray:
     distinct = np.unique(values)
     objects = distinct[distinct != 0]
     if len(objects) > MOST_OBJECTS:
-        raise UserError(f"the mask {where} has {len(objects):,} values or colours, and the limit is {MOST_OBJECTS} objects; "
-                        "it needs one flat value for each object, without soft edges")
+        raise UserError(
+            f"the mask {where} has {len(objects):,} values or colours, and the limit is {MOST_OBJECTS} objects; "
+            "it needs one flat value for each object, without soft edges"
+        )
     if np.array_equal(objects.astype(np.uint8), objects):
         return values.astype(np.uint8)
     ids = np.zeros(values.shape, np.uint8)
@@ -100,5 +106,7 @@ def resized(arrays: dict[str, np.ndarray], size: int) -> dict[str, np.ndarray]:
     """A block of square scenes at another size."""
     if arrays["images"].shape[-1] == size:
         return arrays
-    return arrays | {"images": np.stack([fit_image(Image.fromarray(x.transpose(1, 2, 0)), size) for x in arrays["images"]]),
-                     "masks": np.stack([fit_mask(ids, size) for ids in arrays["masks"]])}
+    return arrays | {
+        "images": np.stack([fit_image(Image.fromarray(x.transpose(1, 2, 0)), size) for x in arrays["images"]]),
+        "masks": np.stack([fit_mask(ids, size) for ids in arrays["masks"]]),
+    }

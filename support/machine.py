@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import pairwise
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -31,12 +32,12 @@ CPU_BYTES = 2 << 30
 class MachineSettings:
     """Flags of every training script that a resumed run may change."""
 
-    data: str = ""       # files already on disk: an archive, a folder or a record file
-    out: str = ""        # the run folder; by default runs/MODEL-DATASET-PRESET-seedN
-    init: str = ""       # a run whose weights a new run starts from
-    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"       # auto: the first of cuda, mps and cpu
+    data: str = ""  # files already on disk: an archive, a folder or a record file
+    out: str = ""  # the run folder; by default runs/MODEL-DATASET-PRESET-seedN
+    init: str = ""  # a run whose weights a new run starts from
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"  # auto: the first of cuda, mps and cpu
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"  # auto: the fastest that the hardware has
-    compile: Literal["auto", "on", "off"] = "auto"               # torch.compile; auto: on CUDA, with CUDA graphs
+    compile: Literal["auto", "on", "off"] = "auto"  # torch.compile; auto: on CUDA, with CUDA graphs
     accumulate: int = 0  # pieces that each process cuts its share of a batch into; 0: as few as fit in memory
 
 
@@ -80,7 +81,9 @@ class Machine:
 
     def autocast(self) -> torch.autocast:
         # No cache of cast weights: one made under no_grad would cut the gradient of a later use.
-        return torch.autocast(self.device.type, PRECISIONS[self.precision], self.precision != "fp32", cache_enabled=False)
+        return torch.autocast(
+            self.device.type, PRECISIONS[self.precision], self.precision != "fp32", cache_enabled=False
+        )
 
     def free_bytes(self) -> int:
         if self.cuda:
@@ -104,11 +107,11 @@ class Machine:
         count = self.accumulate or self.count_pieces(share, learned, lambda: model(*(part[:1] for part in batch)))
         count = min(int(self.largest(count)), units // self.world)
         edges = [units * (self.rank * count + i) // (self.world * count) for i in range(count + 1)]
-        self.units, self.cuts = units, [slice(a, b) for a, b in zip(edges, edges[1:], strict=False)]
+        self.units, self.cuts = units, [slice(a, b) for a, b in pairwise(edges)]
 
-        self.wrapped = model
+        self.wrapped: Any = model
         if self.compile:
-            self.wrapped = torch.compile(model, dynamic=False, mode="reduce-overhead" if self.cuda else None)  # type: ignore[assignment]
+            self.wrapped = torch.compile(model, dynamic=False, mode="reduce-overhead" if self.cuda else None)
         if self.world > 1:
             self.wrapped = DistributedDataParallel(self.wrapped, broadcast_buffers=False)
         return self.wrapped
@@ -138,7 +141,7 @@ class Machine:
         for cut in self.cuts:
             torch.compiler.cudagraph_mark_step_begin()
             # Processes average their gradients once, during the last piece's backward pass.
-            with self.wrapped.no_sync() if self.world > 1 and cut is not self.cuts[-1] else nullcontext():  # type: ignore[operator]
+            with self.wrapped.no_sync() if self.world > 1 and cut is not self.cuts[-1] else nullcontext():
                 yield cut, (cut.stop - cut.start) * self.world / self.units
 
     def mean(self, value: Tensor) -> Tensor:
@@ -164,6 +167,10 @@ class Machine:
             self.scaler.unscale_(optimiser)
         learned = [p for optimiser in optimisers for group in optimiser.param_groups for p in group["params"]]
         nn.utils.clip_grad_norm_(learned, norm)
+        if self.scaler.is_enabled() and len(optimisers) > 1:
+            # Clipping spreads an overflow to all gradients, but only the optimiser that had it skips its step.
+            for weight in learned:
+                weight.grad.nan_to_num_(0, 0, 0)
 
     def step(self, optimisers: list[torch.optim.Optimizer], rate: float) -> None:
         """Update the weights at `rate` times the peak learning rate, and clear the gradients."""

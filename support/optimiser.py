@@ -14,7 +14,7 @@ class Muon(torch.optim.Optimizer):
     treats one matrix at a time; here each group holds matrices of one shape and is done as a batch.
     """
 
-    # The loss scaler leaves its verdict on the device, as `found_inf`, and does not wait for it.
+    # Tells the fp16 loss scaler not to make the host wait for its verdict: overflows arrive here as zeros.
     _step_supports_amp_scaling = True
 
     @torch.no_grad()
@@ -23,8 +23,6 @@ class Muon(torch.optim.Optimizer):
             weights = group["params"]
             gradient = torch.stack([w.grad.reshape(len(w), -1) for w in weights])  # (matrices, out, in)
             rate = group["lr"] * 0.2 * max(gradient.shape[1:]) ** 0.5  # steps about as large as Adam's
-            if (overflow := getattr(self, "found_inf", None)) is not None:
-                gradient, rate = gradient.where(overflow == 0, 0), rate * (overflow == 0)
             state = self.state[weights[0]]
             if not state:
                 state["momentum"] = torch.zeros_like(gradient)

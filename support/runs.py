@@ -1,4 +1,4 @@
-"""Run folders: what is in one, how it is read, and how training keeps it whole.
+"""Run folders: what is in one, and how training keeps it whole.
 
     config.json     every setting
     checkpoint.pt   format number, step, weights, log; until the run ends, the optimisers too
@@ -11,15 +11,12 @@ No random state is saved, because none is needed: each step seeds itself from (s
 import csv
 import dataclasses
 import io
-import json
 import math
 import signal
 import sys
 import time
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -29,67 +26,13 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from support import UserError, figures
+from support.checkpoints import load_weights, read_config, write_checkpoint
 from support.cli import flag, note
 from support.files import atomic, write_json
 from support.machine import Machine, MachineSettings
 
-FORMAT = 1
 MAY_CHANGE = {field.name for field in dataclasses.fields(MachineSettings)} | {"vae"}
 VALIDATIONS = 20  # in a run, evenly spaced
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON ({error})") from None
-    if not isinstance(value, dict):
-        raise UserError(f"{path} does not hold a JSON object")
-    return value
-
-
-def read_config(folder: Path, settings: Any) -> Any:
-    """A setting that is newer than the folder takes its default."""
-    if not (folder / "config.json").is_file():
-        raise UserError(f"{folder} is not a run folder: it has no config.json")
-    saved = read_json(folder / "config.json")
-    if unknown := saved.keys() - {field.name for field in dataclasses.fields(settings)}:
-        raise UserError(f"{folder} holds a run of the model {saved.get('model')!r} with the setting {min(unknown)!r}, "
-                        "which this script does not have: use the script and version that trained it")
-    return settings(**saved)
-
-
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise UserError(f"{path} does not exist")
-    try:
-        with zipfile.ZipFile(path) as archive:  # torch.load itself checks no checksum
-            if archive.testzip():
-                raise zipfile.BadZipFile
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except (zipfile.BadZipFile, UnpicklingError, RuntimeError, EOFError, ValueError):
-        raise UserError(f"{path} is cut off, damaged or not a checkpoint") from None
-    if not isinstance(state, dict) or state.get("format") != FORMAT:
-        raise UserError(f"{path} is not a checkpoint of format {FORMAT}, the one that this version reads")
-    return state
-
-
-def load_weights(model: nn.Module, path: Path) -> dict[str, Any]:
-    state = read_checkpoint(path)
-    ours, theirs = model.state_dict(), state["model"]
-    for name in [*ours, *theirs]:
-        if name not in ours or name not in theirs or ours[name].shape != theirs[name].shape:
-            raise UserError(f"the weights in {path} belong to another architecture: they differ at {name}")
-    model.load_state_dict(theirs)
-    return state
-
-
-def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
-    with atomic(path) as file:
-        try:
-            torch.save({"format": FORMAT, **state}, file)
-        except RuntimeError as error:  # on a full disk, torch buries the system's error under its own
-            raise error.__context__ or error from None
 
 
 def folder_of(config: Any) -> Path:
@@ -113,18 +56,30 @@ class Run:
         try:
             self.lock.acquire()
         except Timeout:
-            raise UserError(f"another process is training in {self.folder}; wait for it, or choose another --out") from None
+            raise UserError(
+                f"another process is training in {self.folder}; wait for it, or choose another --out"
+            ) from None
         if (self.folder / "checkpoint.pt").exists():
-            saved, ours = (dataclasses.asdict(c) for c in (read_config(self.folder, type(config)), config))
-            if changes := [f"{flag(name)} {saved[name]}, not {value}" for name, value in ours.items()
-                           if name not in MAY_CHANGE and saved[name] != value]:
-                raise UserError(f"{self.folder} holds a run with {'; '.join(changes)}: repeat its flags, or choose another --out")
+            self.require_same_recipe()
         elif any((self.folder / name).exists() for name in ("config.json", "results.json", "log.csv")):
             read_config(self.folder, type(config))  # never write over another program's files
         for leftover in self.folder.glob(".*.pt.*.tmp"):
             leftover.unlink()
-        note(f"device {machine.device.type}" + f" x {machine.world}" * (machine.world > 1) + f", precision {machine.precision}, "
-             f"preset {config.preset}, model {config.model}\ndata {config.dataset} ({config.source}), run folder {self.folder}")
+        device = machine.device.type + (f" x {machine.world}" if machine.world > 1 else "")
+        note(f"device {device}, precision {machine.precision}, preset {config.preset}, model {config.model}")
+        note(f"data {config.dataset} ({config.source}), run folder {self.folder}")
+
+    def require_same_recipe(self) -> None:
+        def recipe(config: Any) -> dict[str, Any]:
+            settings = {name: value for name, value in vars(config).items() if name not in MAY_CHANGE}
+            return settings | {"init": Path(config.init).name or None}  # it may move, but it must be the same run
+
+        saved, ours = recipe(read_config(self.folder, type(self.config))), recipe(self.config)
+        changes = "; ".join(
+            f"{flag(name)} {saved[name]}, not {ours[name]}" for name in ours if saved[name] != ours[name]
+        )
+        if changes:
+            raise UserError(f"{self.folder} holds a run with {changes}: repeat its flags, or choose another --out")
 
     def restore(self, model: nn.Module, optimisers: list[torch.optim.Optimizer], fingerprint: str) -> None:
         """Continue from the folder's checkpoint, or start the folder."""
@@ -133,7 +88,9 @@ class Run:
         if (self.folder / "checkpoint.pt").exists():
             state = load_weights(model, self.folder / "checkpoint.pt")
             if state["fingerprint"] != fingerprint:
-                raise UserError(f"{self.folder} holds a run on other images than these: give its --data, or choose another --out")
+                raise UserError(
+                    f"{self.folder} holds a run on other images than these: give its --data, or choose another --out"
+                )
             self.step, self.seconds, self.rows = state["step"], state["seconds"], state["log"]
             self.sums = {name: value.to(self.machine.device) for name, value in state["sums"].items()}
             for optimiser, saved in zip(optimisers, state["optimisers"], strict=False):
@@ -146,19 +103,32 @@ class Run:
             load_weights(model, Path(self.config.init) / "checkpoint.pt")
         self.saved_step = self.step
         if self.writes:
-            paths = {name: str(Path(path).resolve()) for name in ("data", "vae") if (path := getattr(self.config, name, ""))}
+            paths = {
+                name: str(Path(path).expanduser().resolve())
+                for name in ("data", "vae")
+                if (path := getattr(self.config, name, ""))
+            }
             write_json(self.folder / "config.json", dataclasses.asdict(self.config) | paths)
 
     def steps(self) -> Iterator[int]:
         """The steps still to do, counted from 1. Ctrl-C and SIGTERM wait for the step and its save."""
+
         def ask_to_stop(number: int, _: Any) -> None:
             self.stop = number
 
         before = {number: signal.signal(number, ask_to_stop) for number in (signal.SIGINT, signal.SIGTERM)}
         self.began = time.monotonic() - self.seconds
         self.next_save, self.pause = time.monotonic() + 20, 20.0
-        self.bar = tqdm(total=self.config.steps, initial=self.step, unit="step", smoothing=0.02, dynamic_ncols=True,
-                        mininterval=0.2 if sys.stderr.isatty() else 30, maxinterval=30, disable=not self.writes)
+        self.bar = tqdm(
+            total=self.config.steps,
+            initial=self.step,
+            unit="step",
+            smoothing=0.02,
+            dynamic_ncols=True,
+            mininterval=0.2 if sys.stderr.isatty() else 30,
+            maxinterval=30,
+            disable=not self.writes,
+        )
         try:
             while self.step < self.config.steps:
                 self.step += 1
@@ -187,7 +157,9 @@ class Run:
         if self.step % min(100, max(1, self.config.steps // 200)) and not self.time_to_validate(anywhere=True):
             return
         count = self.step - (self.rows[-1]["step"] if self.rows else 0)
-        means = dict(zip(self.sums, (self.machine.mean(torch.stack([*self.sums.values()])) / count).tolist(), strict=True))
+        means = dict(
+            zip(self.sums, (self.machine.mean(torch.stack([*self.sums.values()])) / count).tolist(), strict=True)
+        )
         self.require_finite(sum(means.values()))
         self.rows.append({"step": self.step, "seconds": round(time.monotonic() - self.began, 1), **means})
         self.sums = {}
@@ -197,8 +169,10 @@ class Run:
     def require_finite(self, number: float) -> None:
         if not math.isfinite(number):
             kept = f"the checkpoint of step {self.saved_step:,} is kept" if self.saved_step else "nothing was saved"
-            raise UserError(f"the loss or the weights were no longer finite by step {self.step:,}; {kept} "
-                            "(try a lower --lr, or --precision fp32)")
+            raise UserError(
+                f"the loss or the weights were no longer finite by step {self.step:,}; {kept} "
+                "(try a lower --lr, or --precision fp32)"
+            )
 
     def time_to_validate(self, anywhere: bool = False) -> bool:
         total = self.config.steps
@@ -210,10 +184,13 @@ class Run:
         return self.time_to_validate() or (self.writes and time.monotonic() > self.next_save)
 
     def validated(self, scores: dict[str, Any]) -> None:
-        best = max((row.get("val_fg_ari", -math.inf) for row in self.rows))
+        best = max(row.get("val_fg_ari", -math.inf) for row in self.rows)
         self.rows[-1] |= {f"val_{name}": value for name, value in scores.items() if isinstance(value, float)}
         if self.rows[-1].get("val_fg_ari", -math.inf) > best:
-            write_checkpoint(self.folder / "best.pt", {"step": self.step, "model": self.model.state_dict()})
+            write_checkpoint(
+                self.folder / "best.pt",
+                {"step": self.step, "fingerprint": self.fingerprint, "model": self.model.state_dict()},
+            )
 
     def save(self, picture: Image.Image | None = None) -> None:
         weights = self.model.state_dict()
@@ -225,15 +202,26 @@ class Run:
         if self.rows:
             figures.save(figures.curves(self.rows), self.folder / "curves.png")
             text = io.StringIO()
-            table = csv.DictWriter(text, list(dict.fromkeys(name for row in self.rows for name in row)), lineterminator="\n")
+            table = csv.DictWriter(
+                text, list(dict.fromkeys(name for row in self.rows for name in row)), lineterminator="\n"
+            )
             table.writeheader()
             table.writerows({name: v if name == "step" else f"{v:.6g}" for name, v in row.items()} for row in self.rows)
             with atomic(self.folder / "log.csv") as file:
                 file.write(text.getvalue().encode())
         # The checkpoint goes last: whatever a crash cuts short before it is made again on resuming.
-        write_checkpoint(self.folder / "checkpoint.pt", {
-            "step": self.step, "seconds": time.monotonic() - self.began, "fingerprint": self.fingerprint, "model": weights,
-            "optimisers": [o.state_dict() for o in self.optimisers if self.step < self.config.steps],
-            "scaler": self.machine.scaler.state_dict(), "log": self.rows, "sums": self.sums})
+        write_checkpoint(
+            self.folder / "checkpoint.pt",
+            {
+                "step": self.step,
+                "seconds": time.monotonic() - self.began,
+                "fingerprint": self.fingerprint,
+                "model": weights,
+                "optimisers": [o.state_dict() for o in self.optimisers if self.step < self.config.steps],
+                "scaler": self.machine.scaler.state_dict(),
+                "log": self.rows,
+                "sums": self.sums,
+            },
+        )
         self.saved_step, self.pause = self.step, min(1.5 * self.pause, 600)
         self.next_save = time.monotonic() + self.pause

@@ -19,7 +19,7 @@ import numpy as np
 from support import UserError
 
 LARGEST_RECORD = 64 << 20  # the largest official one, CLEVR's, has 3.2 MB
-CHECK_EVERY = 4096         # records
+CHECK_EVERY = 4096  # records
 Schema = dict[str, tuple[type, tuple[int, ...]]]  # name -> (np.uint8 or np.float32, shape)
 
 TABLE = list(range(256))
@@ -72,7 +72,9 @@ def records(path: Path, stop: int | None = None) -> Iterator[memoryview]:
 
     def check() -> None:
         if not checksums.hold():
-            raise UserError(f"{path} is corrupt: a checksum fails in records {count - checksums.count:,} to {count - 1:,}")
+            raise UserError(
+                f"{path} is corrupt: a checksum fails in records {count - checksums.count:,} to {count - 1:,}"
+            )
 
     try:
         with gzip.open(path) if zipped else path.open("rb") as stream:
@@ -82,10 +84,14 @@ def records(path: Path, stop: int | None = None) -> Iterator[memoryview]:
                 if head != last_head or checksums.count == CHECK_EVERY:
                     check()
                     if crc32c(head[:8]) != unmasked(head[8:]):
-                        raise UserError(f"{path} is corrupt at record {count:,}" if count else f"{path} is not a TFRecord file")
+                        raise UserError(
+                            f"{path} is corrupt at record {count:,}" if count else f"{path} is not a TFRecord file"
+                        )
                     (length,) = struct.unpack_from("<Q", head)
                     if length > LARGEST_RECORD:
-                        raise UserError(f"{path} has a record of {length:,} bytes; the limit is {LARGEST_RECORD >> 20} MB")
+                        raise UserError(
+                            f"{path} has a record of {length:,} bytes; the limit is {LARGEST_RECORD >> 20} MB"
+                        )
                     checksums, last_head = Checksums(length), head
                 body = memoryview(stream.read(length + 4))
                 if len(body) < length + 4:
@@ -145,12 +151,16 @@ def examples(path: Path, schema: Schema, stop: int | None, block: int) -> Iterat
     count = 0
     for payload in records(path, stop):
         if count % block == 0:
-            arrays: dict[str, np.ndarray] = {name: np.empty((block, *shape), dtype) for name, (dtype, shape) in schema.items()}
+            arrays: dict[str, np.ndarray] = {
+                name: np.empty((block, *shape), dtype) for name, (dtype, shape) in schema.items()
+            }
         try:
             for name, values in parse(payload, schema).items():
                 arrays[name][count % block] = values
         except ValueError as error:
-            raise UserError(f"{path} is corrupt or holds another dataset: record {count:,} does not fit ({error})") from None
+            raise UserError(
+                f"{path} is corrupt or holds another dataset: record {count:,} does not fit ({error})"
+            ) from None
         count += 1
         if count % block == 0:
             yield arrays

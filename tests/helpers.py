@@ -38,8 +38,14 @@ def refusal(*words):
 
 
 def start(script, *words, launcher=(), **options):
-    return subprocess.Popen([sys.executable, *launcher, str(ROOT / script), *map(str, words)], text=True,
-                            stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=os.environ | {"OMP_NUM_THREADS": "1"}, **options)
+    return subprocess.Popen(
+        [sys.executable, *launcher, str(ROOT / script), *map(str, words)],
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        **options,
+    )
 
 
 def finished(process):
@@ -93,7 +99,9 @@ def write_tetrominoes(path, count, seed=0):
     scenes = generators.tetrominoes(np.random.default_rng(seed), count)
     scenes["image"] = scenes.pop("images").transpose(0, 2, 3, 1)
     scenes["mask"] = np.uint8(255) * (scenes.pop("masks")[:, None] == np.arange(4)[:, None, None])
-    path.write_bytes(gzip.compress(b"".join(record(example({k: v[i] for k, v in scenes.items()})) for i in range(count))))
+    path.write_bytes(
+        gzip.compress(b"".join(record(example({k: v[i] for k, v in scenes.items()})) for i in range(count)))
+    )
     return path
 
 

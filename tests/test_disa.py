@@ -24,15 +24,25 @@ def make(model="disa", preset="paper", dataset="tetrominoes", **flags):
 def assert_same_function(ours, literal, inputs):
     torch.testing.assert_close(ours, literal, atol=1e-5, rtol=1e-4)
     direction = torch.randn_like(ours)
-    for a, b in zip(*(torch.autograd.grad(y, inputs, direction, materialize_grads=True) for y in (ours, literal)), strict=True):
+    for a, b in zip(
+        *(torch.autograd.grad(y, inputs, direction, materialize_grads=True) for y in (ours, literal)), strict=True
+    ):
         torch.testing.assert_close(a, b, atol=1e-4 * (1 + b.abs().max().item()), rtol=0)
 
 
-@pytest.mark.parametrize("dataset, counts", [
-    ("tetrominoes", [235_940, 250_692, 372_212]), ("multi-dsprites", [235_940, 250_844, 372_284]),
-    ("clevr6", [890_372, 898_948, 1_634_976]), ("clevrtex", [890_372, 899_248, 1_635_120])])
+@pytest.mark.parametrize(
+    "dataset, counts",
+    [
+        ("tetrominoes", [235_940, 250_692, 372_212]),
+        ("multi-dsprites", [235_940, 250_844, 372_284]),
+        ("clevr6", [890_372, 898_948, 1_634_976]),
+        ("clevrtex", [890_372, 899_248, 1_635_120]),
+    ],
+)
 def test_parameter_counts_are_the_released_models(dataset, counts):
-    assert [sum(p.numel() for p in make(model, dataset=dataset)[1].parameters()) for model in ("sa", "isa", "disa")] == counts
+    assert [
+        sum(p.numel() for p in make(model, dataset=dataset)[1].parameters()) for model in ("sa", "isa", "disa")
+    ] == counts
 
 
 def test_slot_update_is_a_gru_cell():
@@ -47,18 +57,28 @@ def test_slot_update_is_a_gru_cell():
 @pytest.mark.parametrize("kind, doublings", [("conv", 0), ("conv", 2), ("pixel", 0)])
 def test_decoders_equal_broadcasting(kind, doublings):
     decoder = ConvDecoder(6, 8, 4, 12, 3, doublings) if kind == "conv" else PixelDecoder(6, 8, 4, 12, 3, waves=3)
-    inputs = vector, slope, centre = [torch.randn(shape, requires_grad=True) for shape in ((2, 3, 6), (2, 6), (2, 3, 1, 2))]
+    inputs = vector, slope, centre = [
+        torch.randn(shape, requires_grad=True) for shape in ((2, 3, 6), (2, 6), (2, 3, 1, 2))
+    ]
     side = 12 >> doublings
     points = (grid(side) - centre) / 0.7
     canvas = vector[:, :, None] + points @ slope
     if kind == "conv":
-        literal = decoder.rest(decoder.first(canvas.reshape(6, side, side, 6).permute(0, 3, 1, 2))).flatten(2).mT.reshape(2, 3, 144, 4)
+        literal = (
+            decoder.rest(decoder.first(canvas.reshape(6, side, side, 6).permute(0, 3, 1, 2)))
+            .flatten(2)
+            .mT.reshape(2, 3, 144, 4)
+        )
     else:
         phases = points @ decoder.frequencies
-        literal = decoder.rest(decoder.from_slot(canvas) + decoder.from_point(torch.cat([points, phases.sin(), phases.cos()], -1)))
+        literal = decoder.rest(
+            decoder.from_slot(canvas) + decoder.from_point(torch.cat([points, phases.sin(), phases.cos()], -1))
+        )
     some = decoder(vector, slope, lambda p: (p - centre) / 0.7, torch.tensor([[5, 140], [0, 77]]))
     torch.testing.assert_close(some, torch.stack([literal[0][:, [5, 140]], literal[1][:, [0, 77]]]))
-    assert_same_function(decoder(vector, slope, lambda p: (p - centre) / 0.7), literal, [*inputs, *decoder.parameters()])
+    assert_same_function(
+        decoder(vector, slope, lambda p: (p - centre) / 0.7), literal, [*inputs, *decoder.parameters()]
+    )
 
 
 def test_plain_convolutions_start_like_transposed_ones():
@@ -74,7 +94,9 @@ def test_invariant_attention_equals_equations_1_to_4():
         if iteration == 2:
             slots = slots.detach() + first - first.detach()
         code = m.code((points - position[:, :, None]) / (5 * scale[:, :, None]))
-        keys, values = (m.out(m.hidden(norm(f(x) + code)).relu()) for norm, f in ((m.key_norm, m.key), (m.value_norm, m.value)))
+        keys, values = (
+            m.out(m.hidden(norm(f(x) + code)).relu()) for norm, f in ((m.key_norm, m.key), (m.value_norm, m.value))
+        )
         attention = (torch.einsum("bkd,bknd->bkn", m.query(slots), keys) / 8**0.5).softmax(1) + 1e-8
         weights = attention / attention.sum(-1, keepdim=True)
         if iteration < 3:
@@ -89,7 +111,9 @@ def test_sobel_equals_the_doubled_kernels():
     image, kernel = torch.rand(2, 3, 9, 9), torch.tensor([[2.0, 0, -2], [4, 0, -4], [2, 0, -2]])
     large = F.interpolate(image, 27, mode="bilinear").reshape(6, 1, 27, 27)
     edges = (F.conv2d(large, torch.stack([kernel, kernel.T])[:, None]).square().sum(1) + 1e-8).sqrt()
-    torch.testing.assert_close(disa.sobel(image), F.interpolate(edges.view(2, 3, 25, 25).mean(1, True), 9, mode="bilinear"))
+    torch.testing.assert_close(
+        disa.sobel(image), F.interpolate(edges.view(2, 3, 25, 25).mean(1, True), 9, mode="bilinear")
+    )
 
 
 @pytest.mark.parametrize("dataset", ["tetrominoes", "clevr6"])
@@ -112,7 +136,11 @@ def test_every_weight_gets_a_gradient_in_mixed_precision(name, preset):
     loss.backward()
     assert {x.dtype for x in (loss, *slots) if x is not None} == {torch.float32}
     # A softmax over slots cannot see a constant that is added to every slot's mask.
-    silent = [name for name, p in model.named_parameters() if not p.grad.any() and not (p.numel() == 1 and "mask_decoder" in name)]
+    silent = [
+        name
+        for name, p in model.named_parameters()
+        if not p.grad.any() and not (p.numel() == 1 and "mask_decoder" in name)
+    ]
     assert silent == []
 
 
@@ -150,7 +178,10 @@ def test_muon_matches_pytorchs():
     ours, theirs = nn.Linear(48, 24), nn.Linear(48, 24)
     theirs.load_state_dict(ours.state_dict())
     start = ours.weight.detach().clone()
-    muons = optimiser.build(ours, 1, 0.01, 0.9)[1], torch.optim.Muon([theirs.weight], 0.01, 0, adjust_lr_fn="match_rms_adamw")
+    muons = (
+        optimiser.build(ours, 1, 0.01, 0.9)[1],
+        torch.optim.Muon([theirs.weight], 0.01, 0, adjust_lr_fn="match_rms_adamw"),
+    )
     for _ in range(3):
         ours.weight.grad = torch.randn(24, 48)
         theirs.weight.grad = ours.weight.grad.clone()

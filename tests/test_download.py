@@ -44,7 +44,10 @@ def server(monkeypatch):
 def test_dropped_connections_are_picked_up(server, tmp_path, capsys, resumes, starts):
     server.allowances, server.resumes = [1000, 2000], resumes
     for _ in range(2):
-        assert download(server.url, tmp_path / "file", "5 kB", "", hashlib.sha256(server.content).hexdigest()).read_bytes() == server.content
+        assert (
+            download(server.url, tmp_path / "file", "5 kB", "", hashlib.sha256(server.content).hexdigest()).read_bytes()
+            == server.content
+        )
     assert server.starts == starts and "5 kB" in capsys.readouterr().err
 
 
@@ -53,12 +56,16 @@ def test_a_failed_download_leaves_no_final_file_and_resumes_later(server, tmp_pa
     with pytest.raises(UserError, match="to resume, or fetch it by hand"):
         download(server.url, tmp_path / "file", "5 kB", "fetch it by hand")
     assert not (tmp_path / "file").exists()
-    assert download(server.url, tmp_path / "file", "5 kB", "").read_bytes() == server.content and server.starts[-1] == 1000
+    assert (
+        download(server.url, tmp_path / "file", "5 kB", "").read_bytes() == server.content and server.starts[-1] == 1000
+    )
 
 
 def test_a_download_killed_after_its_last_byte(server, tmp_path):
     (tmp_path / "file.part").write_bytes(server.content)
-    assert download(server.url, tmp_path / "file", "5 kB", "").read_bytes() == server.content and server.starts == [5000]
+    assert download(server.url, tmp_path / "file", "5 kB", "").read_bytes() == server.content and server.starts == [
+        5000
+    ]
 
 
 @pytest.mark.parametrize("kind, cause", [("text/html", "a web page"), ("application/zip", "SHA-256")])
@@ -71,9 +78,15 @@ def test_other_content_is_not_kept(server, tmp_path, kind, cause):
 
 def test_the_official_source_downloads_once(server, records, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setitem(data.DATASETS, "tetrominoes", dataclasses.replace(data.DATASETS["tetrominoes"], urls={server.url: "9 kB"}))
+    monkeypatch.setitem(
+        data.DATASETS, "tetrominoes", dataclasses.replace(data.DATASETS["tetrominoes"], urls={server.url: "9 kB"})
+    )
     server.content = records.read_bytes()
     fetched = data.load("tetrominoes", "all", source="official")
     (tmp_path / "object-centric/downloads/tetrominoes/file").unlink()
-    assert data.load("tetrominoes", "all", source="official").fingerprint == fetched.fingerprint == data.load("tetrominoes", "all", records).fingerprint
+    assert (
+        data.load("tetrominoes", "all", source="official").fingerprint
+        == fetched.fingerprint
+        == data.load("tetrominoes", "all", records).fingerprint
+    )
     assert server.starts == [0]

@@ -18,7 +18,9 @@ def test_tetrominoes_have_three_whole_pieces_where_the_labels_say():
     scenes = generators.tetrominoes(np.random.default_rng(0), 500)
     assert all(((scenes["masks"] == k).sum(axis=(1, 2)) == 100).all() for k in (1, 2, 3))
     assert np.array_equal(scenes["images"].any(axis=1), scenes["masks"] > 0)
-    assert set(scenes["shape"][:, 1:].ravel()) == set(range(1, 20)) and len(np.unique(scenes["color"][:, 1], axis=0)) == 6
+    assert (
+        set(scenes["shape"][:, 1:].ravel()) == set(range(1, 20)) and len(np.unique(scenes["color"][:, 1], axis=0)) == 6
+    )
     assert all(piece(scenes, i, 2)[1] == (scenes["x"][i, 2], scenes["y"][i, 2]) for i in range(500))
 
 
@@ -36,15 +38,24 @@ def test_sprites_have_the_areas_of_real_ones():
     alone = scenes["visibility"].sum(axis=1) == 2
     assert alone.mean() == pytest.approx(0.25, abs=0.03)
     area = (scenes["masks"] == 1).sum(axis=(1, 2)) / scenes["scale"][:, 1] ** 2
-    assert [area[alone & (scenes["shape"][:, 1] == shape)].mean() for shape in (1, 2, 3)] == pytest.approx([370, 288, 222], rel=0.04)
+    assert [area[alone & (scenes["shape"][:, 1] == shape)].mean() for shape in (1, 2, 3)] == pytest.approx(
+        [370, 288, 222], rel=0.04
+    )
     painted = np.take_along_axis(scenes["color"][:50], scenes["masks"][:50].reshape(50, -1, 1), axis=1)
     np.testing.assert_allclose(scenes["images"][:50].reshape(50, 3, -1).transpose(0, 2, 1) / 255, painted, atol=1e-6)
 
 
 def test_every_real_sprite_has_a_close_generated_twin(samples):
     y, x = np.mgrid[:64, :64]
-    frames = [np.asarray(frame.convert("L")) > 127 for frame in ImageSequence.Iterator(Image.open(samples / "multi_dsprites/dsprites.gif"))]
-    tiles = [tile for frame in frames[::8] for tile in frame.reshape(-1, 64, frame.shape[1] // 64, 64).swapaxes(1, 2).reshape(-1, 64, 64)]
+    frames = [
+        np.asarray(frame.convert("L")) > 127
+        for frame in ImageSequence.Iterator(Image.open(samples / "multi_dsprites/dsprites.gif"))
+    ]
+    tiles = [
+        tile
+        for frame in frames[::8]
+        for tile in frame.reshape(-1, 64, frame.shape[1] // 64, 64).swapaxes(1, 2).reshape(-1, 64, 64)
+    ]
     scenes = generators.multi_dsprites(np.random.default_rng(0), 8000)
 
     def centred(mask):

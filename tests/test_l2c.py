@@ -35,8 +35,15 @@ def test_parameter_counts_are_the_released_models():
     assert count(transformer.blocks) + count(transformer.out[0]) == 18_908_928
 
 
-@pytest.mark.parametrize("loss, reaches", [
-    ("diffusion", {"encoder", "diffusion"}), ("recon", {"encoder", "surrogate"}), ("prior", {"encoder"}), ("reg", {"encoder"})])
+@pytest.mark.parametrize(
+    "loss, reaches",
+    [
+        ("diffusion", {"encoder", "diffusion"}),
+        ("recon", {"encoder", "surrogate"}),
+        ("prior", {"encoder"}),
+        ("reg", {"encoder"}),
+    ],
+)
 def test_where_each_gradient_goes(loss, reaches):
     config, model, batch = make()
     l2c.Losses(config, model, Patches())(*batch)[loss].backward()
@@ -44,14 +51,19 @@ def test_where_each_gradient_goes(loss, reaches):
     assert model.encoder.backbone.half_size[0][0].weight.grad.any()
 
 
-@pytest.mark.parametrize("flags", [{}, dict(backbone="unet", denoiser="unet", denoiser_width=32, stride=2, size=64, predict="noise")])
+@pytest.mark.parametrize(
+    "flags", [{}, dict(backbone="unet", denoiser="unet", denoiser_width=32, stride=2, size=64, predict="noise")]
+)
 def test_every_weight_but_the_gaussian_learns_in_mixed_precision(flags):
     config, model, batch = make(2, **flags)
     with torch.autocast("cpu", cache_enabled=False):
         losses = l2c.Losses(config, model, Patches())(*batch)
     sum(losses.values()).backward()
     assert {value.dtype for value in losses.values()} == {torch.float32}
-    assert [name for name, p in model.named_parameters() if not p.grad.any()] == ["encoder.attention.mean", "encoder.attention.log_deviation"]
+    assert [name for name, p in model.named_parameters() if not p.grad.any()] == [
+        "encoder.attention.mean",
+        "encoder.attention.log_deviation",
+    ]
 
 
 def test_prior_has_the_gradient_of_equation_6():
@@ -60,8 +72,12 @@ def test_prior_has_the_gradient_of_equation_6():
     composite = torch.randn_like(batch.latents, requires_grad=True)
     l2c.Losses(config, model, Patches()).prior(composite, slots, batch).backward()
     left = torch.tensor(np.cumprod(1 - np.linspace(0.00085, 0.012, 1000))).float()[batch.prior_t].view(4, 1, 1, 1)
-    guess = model.diffusion.denoiser(left.sqrt() * composite + (1 - left).sqrt() * batch.prior_noise, batch.prior_t, slots)
-    torch.testing.assert_close(composite.grad * composite.numel(), (1 - left) * (guess - batch.prior_noise), atol=1e-4, rtol=1e-3)
+    guess = model.diffusion.denoiser(
+        left.sqrt() * composite + (1 - left).sqrt() * batch.prior_noise, batch.prior_t, slots
+    )
+    torch.testing.assert_close(
+        composite.grad * composite.numel(), (1 - left) * (guess - batch.prior_noise), atol=1e-4, rtol=1e-3
+    )
 
 
 def test_regulariser_equals_enlarging_the_masks():
@@ -69,9 +85,18 @@ def test_regulariser_equals_enlarging_the_masks():
     batch, attention = l2c.Batch(*(part.flatten(0, 1) for part in pairs)), torch.randn(4, 5, 256).softmax(dim=1)
     picture = torch.randn(4, 3, 32, 32)
     large = attention.view(4, 5, 16, 16).repeat_interleave(2, 2).repeat_interleave(2, 3)
-    literal = np.mean([sum(large[i, k] * (picture[i] - batch.image[i if batch.picks[i, k] == k else i ^ 1]).square().mean(0)
-                           for k in range(5)).mean() for i in range(4)])
-    assert l2c.Losses(config, model, Patches()).regulariser(Patches().encode(picture), attention, batch) == pytest.approx(literal, rel=1e-5)
+    literal = np.mean(
+        [
+            sum(
+                large[i, k] * (picture[i] - batch.image[i if batch.picks[i, k] == k else i ^ 1]).square().mean(0)
+                for k in range(5)
+            ).mean()
+            for i in range(4)
+        ]
+    )
+    assert l2c.Losses(config, model, Patches()).regulariser(
+        Patches().encode(picture), attention, batch
+    ) == pytest.approx(literal, rel=1e-5)
 
 
 @pytest.mark.parametrize("mixing", ["index", "random"])
@@ -86,6 +111,7 @@ def test_mixing(mixing):
 
 def test_the_sampler_draws_from_the_denoisers_distribution():
     """For data from N(2, 0.5^2) the best denoiser is known in closed form."""
+
     class Ideal(nn.Module):
         def forward(self, noisy, t, slots):
             signal, sigma = diffusion.amplitudes(t)
@@ -99,7 +125,12 @@ def test_the_sampler_draws_from_the_denoisers_distribution():
 
 def test_attention_is_pytorchs():
     ours, theirs = Attention(16, 4, out_bias=False), nn.MultiheadAttention(16, 4, bias=False, batch_first=True)
-    theirs.load_state_dict({"in_proj_weight": torch.cat([ours.query.weight, ours.key.weight, ours.value.weight]), "out_proj.weight": ours.out.weight})
+    theirs.load_state_dict(
+        {
+            "in_proj_weight": torch.cat([ours.query.weight, ours.key.weight, ours.value.weight]),
+            "out_proj.weight": ours.out.weight,
+        }
+    )
     x, context = torch.randn(2, 7, 16), torch.randn(2, 3, 16)
     torch.testing.assert_close(ours(x, context), theirs(x, context, context)[0])
 
@@ -134,5 +165,7 @@ def test_latents_are_computed_once_and_follow_their_images(records):
 
     scenes, vae = data.load("tetrominoes", "all", records, size=16), Counting()
     for some in scenes, scenes, scenes.first(5):
-        torch.testing.assert_close(vae.decode(l2c.cached_latents(some, vae, torch.device("cpu"))), some.images / 127.5 - 1)
+        torch.testing.assert_close(
+            vae.decode(l2c.cached_latents(some, vae, torch.device("cpu"))), some.images / 127.5 - 1
+        )
     assert vae.seen == 24 + 5

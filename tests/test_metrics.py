@@ -24,8 +24,12 @@ def id_maps(draw):
 
 def assert_ari_agrees(true, pred):
     pairs = list(zip(true.numpy(), pred.numpy(), strict=True))
-    np.testing.assert_allclose(metrics.ari(true, pred), [adjusted_rand_score(t.ravel(), p.ravel()) for t, p in pairs], atol=1e-9)
-    np.testing.assert_allclose(metrics.ari(true, pred, True), [adjusted_rand_score(t[t > 0], p[t > 0]) for t, p in pairs], atol=1e-9)
+    np.testing.assert_allclose(
+        metrics.ari(true, pred), [adjusted_rand_score(t.ravel(), p.ravel()) for t, p in pairs], atol=1e-9
+    )
+    np.testing.assert_allclose(
+        metrics.ari(true, pred, True), [adjusted_rand_score(t[t > 0], p[t > 0]) for t, p in pairs], atol=1e-9
+    )
 
 
 @seeded
@@ -34,15 +38,30 @@ def test_ari_is_scikit_learns(maps):
     assert_ari_agrees(*maps)
 
 
-@pytest.mark.parametrize("true, pred", [
-    ([1, 1, 1], [0, 0, 0]), ([1, 1, 1], [0, 1, 1]), ([0, 0, 0], [0, 1, 2]), ([1], [3]), ([0, 1, 0], [2, 2, 2]),
-    ([1, 1, 2], [9, 9, 4]), ([1, 2, 3, 4], [0, 0, 1, 1]), ([1, 2, 3], [3, 2, 1])])
+@pytest.mark.parametrize(
+    "true, pred",
+    [
+        ([1, 1, 1], [0, 0, 0]),
+        ([1, 1, 1], [0, 1, 1]),
+        ([0, 0, 0], [0, 1, 2]),
+        ([1], [3]),
+        ([0, 1, 0], [2, 2, 2]),
+        ([1, 1, 2], [9, 9, 4]),
+        ([1, 2, 3, 4], [0, 0, 1, 1]),
+        ([1, 2, 3], [3, 2, 1]),
+    ],
+)
 def test_ari_in_corner_cases(true, pred):
     assert_ari_agrees(torch.tensor([[true]]), torch.tensor([[pred]]))
 
 
 def test_ari_of_large_images_under_autocast():
-    true = torch.randint(11, (2, 8, 8), generator=torch.Generator().manual_seed(0)).byte().repeat_interleave(16, 1).repeat_interleave(16, 2)
+    true = (
+        torch.randint(11, (2, 8, 8), generator=torch.Generator().manual_seed(0))
+        .byte()
+        .repeat_interleave(16, 1)
+        .repeat_interleave(16, 2)
+    )
     with torch.autocast("cpu"):
         assert_ari_agrees(true, true.roll(3, 1))
 
@@ -58,7 +77,11 @@ def test_overlaps_against_trying_every_pairing(maps):
         assert [next(mbos) for _ in objects] == pytest.approx([max(row) for row in iou])
         totals = {p: sum(cosine[i][k] for i, k in enumerate(p)) for p in itertools.permutations(range(5), len(objects))}
         ours = pytest.approx([next(mious) for _ in objects])
-        assert any([iou[i][k] for i, k in enumerate(p)] == ours for p, total in totals.items() if total > max(totals.values()) - 1e-9)
+        assert any(
+            [iou[i][k] for i, k in enumerate(p)] == ours
+            for p, total in totals.items()
+            if total > max(totals.values()) - 1e-9
+        )
     assert next(mious, None) is None and next(mbos, None) is None
 
 
@@ -85,7 +108,11 @@ def test_soft_masks_are_refused():
 @pytest.mark.parametrize("kind, collapsed", [("true", False), ("stripes", True), ("even", True)])
 def test_collapse_is_seen_without_labels(records, kind, collapsed):
     scenes = data.load("tetrominoes", "all", records)
-    ids = (torch.arange(35) // 9 + torch.arange(24)[:, None, None]).expand(-1, 35, -1) % 4 if kind == "stripes" else scenes.masks.long()
+    ids = (
+        (torch.arange(35) // 9 + torch.arange(24)[:, None, None]).expand(-1, 35, -1) % 4
+        if kind == "stripes"
+        else scenes.masks.long()
+    )
     masks = (torch.nn.functional.one_hot(ids).movedim(-1, 1) * (0.1 if kind == "even" else 10.0)).softmax(dim=1)
     scenes.masks = None
     scores = metrics.score(lambda _: metrics.Reading(masks, None, None), scenes)

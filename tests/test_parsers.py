@@ -14,11 +14,18 @@ from helpers import coco_string, example, masked_crc, record, runs_of
 from support import UserError, archives, rle, tfrecord
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
-arrays = st.one_of(st.binary(min_size=1, max_size=200).map(lambda b: np.frombuffer(b, np.uint8)),
-                   st.lists(st.floats(width=32), min_size=1, max_size=40).map(np.float32))
+arrays = st.one_of(
+    st.binary(min_size=1, max_size=200).map(lambda b: np.frombuffer(b, np.uint8)),
+    st.lists(st.floats(width=32), min_size=1, max_size=40).map(np.float32),
+)
 features = st.dictionaries(st.text(min_size=1, max_size=8), arrays, min_size=1, max_size=4)
-masks = st.builds(lambda seed, h, w, p: np.random.default_rng(seed).random((h, w)) < p,
-                  st.integers(0, 999), st.integers(1, 60), st.integers(1, 60), st.sampled_from([0, 0.002, 0.1, 0.5, 0.99, 1]))
+masks = st.builds(
+    lambda seed, h, w, p: np.random.default_rng(seed).random((h, w)) < p,
+    st.integers(0, 999),
+    st.integers(1, 60),
+    st.integers(1, 60),
+    st.sampled_from([0, 0.002, 0.1, 0.5, 0.99, 1]),
+)
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +39,11 @@ def schema_of(values):
 
 def damaged(content, draw):
     at = draw(st.integers(0, len(content) - 1))
-    return draw(st.sampled_from([content[:at], content[:at] + bytes([content[at] ^ draw(st.integers(1, 255))]) + content[at + 1:]]))
+    return draw(
+        st.sampled_from(
+            [content[:at], content[:at] + bytes([content[at] ^ draw(st.integers(1, 255))]) + content[at + 1 :]]
+        )
+    )
 
 
 def test_crc32c_check_value():
@@ -57,7 +68,9 @@ def test_damaged_records_never_read_wrong(file, payloads, zipped, source):
     except UserError as error:
         assert str(file) in str(error)
     else:  # only a cut exactly between plain records, or a change in gzip's unchecked header, can pass
-        assert b"".join(map(record, read)) == (content if zipped and broken else broken) and read == payloads[: len(read)]
+        assert (
+            b"".join(map(record, read)) == (content if zipped and broken else broken) and read == payloads[: len(read)]
+        )
 
 
 def test_reading_stops_at_the_last_record_needed(file):
@@ -76,7 +89,9 @@ def test_a_huge_record_is_refused_unread(file):
 @given(features)
 def test_examples_round_trip_in_any_order(values):
     parsed = tfrecord.parse(memoryview(example(dict(reversed(values.items())))), schema_of(values))
-    assert {name: array.tobytes() for name, array in parsed.items()} == {name: array.tobytes() for name, array in values.items()}
+    assert {name: array.tobytes() for name, array in parsed.items()} == {
+        name: array.tobytes() for name, array in values.items()
+    }
 
 
 @seeded
@@ -118,7 +133,9 @@ def test_coco_strings_of_a_real_scene(samples):
 @pytest.mark.parametrize("wrapped, indent, encoding", [(False, None, "utf-8"), (True, 2, "utf-8-sig")])
 def test_long_json_lists_stream(wrapped, indent, encoding):
     items = [{"name": f"é ] {i}", "boxes": [i] * 9} for i in range(4000)]
-    content = json.dumps({"info": {}, "scenes": items} if wrapped else items, indent=indent, ensure_ascii=False).encode(encoding)
+    content = json.dumps({"info": {}, "scenes": items} if wrapped else items, indent=indent, ensure_ascii=False).encode(
+        encoding
+    )
 
     def read(content):
         return list(archives.json_items(archives.Member("", "labels.json", 0, lambda: io.BytesIO(content)), chunk=777))

@@ -13,16 +13,34 @@ from filelock import FileLock
 from PIL import Image
 
 from helpers import command, finished, refusal, start, write_tetrominoes
-from support import runs
+from support import checkpoints, runs
 
-TINY = {"disa.py": "--size 16 --channels 16 --dim 16 --decoder-channels 16 --pixels 32 --iterations 2",
-        "l2c.py": "--size 16 --dim 16 --width 16 --denoiser-width 16 --depth 1 --backbone-width 16 --features 16"}
+TINY = {
+    "disa.py": "--size 16 --channels 16 --dim 16 --decoder-channels 16 --pixels 32 --iterations 2",
+    "l2c.py": "--size 16 --dim 16 --width 16 --denoiser-width 16 --depth 1 --backbone-width 16 --features 16",
+}
 both = pytest.mark.parametrize("script", TINY)
 
 
 def flags(script, records, out, steps=3):
-    return [script, "--dataset", "tetrominoes", "--data", records, "--split", "all", "--device", "cpu", "--batch-size", 8,
-            *TINY[script].split(), "--steps", steps, "--out", out]
+    return [
+        script,
+        "--dataset",
+        "tetrominoes",
+        "--data",
+        records,
+        "--split",
+        "all",
+        "--device",
+        "cpu",
+        "--batch-size",
+        8,
+        *TINY[script].split(),
+        "--steps",
+        steps,
+        "--out",
+        out,
+    ]
 
 
 def checkpoint(folder):
@@ -79,7 +97,17 @@ def test_a_run_that_is_stopped_and_killed_ends_bit_equal(script, records, tmp_pa
 @both
 def test_pieces_and_processes_give_the_gradient_of_one_batch(script, records, tmp_path):
     def words(name):
-        return [*flags(script, records, tmp_path / name, 4), "--precision", "fp32", "--muon-lr", 0, "--lr", 1e-3, "--clip", 1e9]
+        return [
+            *flags(script, records, tmp_path / name, 4),
+            "--precision",
+            "fp32",
+            "--muon-lr",
+            0,
+            "--lr",
+            1e-3,
+            "--clip",
+            1e9,
+        ]
 
     torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2")
     shared = start(*words("shared"), "--accumulate", 2, launcher=torchrun)
@@ -89,7 +117,9 @@ def test_pieces_and_processes_give_the_gradient_of_one_batch(script, records, tm
     for name in "pieces", "shared":
         for ours, theirs in zip(checkpoint(tmp_path / name)["log"], checkpoint(tmp_path / "one")["log"], strict=True):
             assert ours["loss"] == pytest.approx(theirs["loss"], rel=1e-4)
-        ours, theirs = (torch.cat([w.flatten() for w in checkpoint(tmp_path / n)["model"].values()]) for n in (name, "one"))
+        ours, theirs = (
+            torch.cat([w.flatten() for w in checkpoint(tmp_path / n)["model"].values()]) for n in (name, "one")
+        )
         assert ((ours - theirs).abs() > 1e-5).float().mean() < 0.01  # Adam magnifies rounding where a gradient is zero
 
 
@@ -98,8 +128,15 @@ def test_a_folder_is_enough_to_evaluate(script, trained, tmp_path):
     folder = shutil.copytree(trained / script, tmp_path / "moved")
     results = json.loads((folder / "results.json").read_text())
     again = json.loads(finished(start(script, "eval", "moved", "--json", "--device", "cpu", cwd=tmp_path)))
+    assert again.pop("changes") == results.pop("changes")
     assert again == pytest.approx(results, rel=1e-3)
-    assert [results[name] for name in ("dataset", "source", "split", "images", "step")] == ["tetrominoes", "official", "all", 24, 3]
+    assert [results[name] for name in ("dataset", "source", "split", "images", "step")] == [
+        "tetrominoes",
+        "official",
+        "all",
+        24,
+        3,
+    ]
     assert {"parameters", "fg_ari", "ari", "miou", "mbo", "mse"} < results.keys()
     assert all(Image.open(folder / name).width > 500 for name in ("latest.png", "curves.png"))
 
@@ -107,7 +144,9 @@ def test_a_folder_is_enough_to_evaluate(script, trained, tmp_path):
 def test_eval_keeps_other_results(run):
     before = (run / "results.json").read_text()
     assert "not held out" in command("disa.py", "eval", run)
-    assert "tetrominoes (generated), val split, 1,000 images" in command("disa.py", "eval", run, "--source", "generated", "--split", "val")
+    assert "tetrominoes (generated), val split, 1,000 images" in command(
+        "disa.py", "eval", run, "--source", "generated", "--split", "val"
+    )
     assert (run / "results.json").read_text() == before
     assert sorted(json.loads(path.read_text())["images"] for path in (run / "evaluations").iterdir()) == [24, 1000]
 
@@ -127,7 +166,9 @@ def test_default_folder_and_first_lines(records, tmp_path, monkeypatch, capsys):
     command(*flags("disa.py", records, "")[:-2], "--model", "sa", "--seed", 7, "--slots", 2, "--precision", "fp16")
     assert checkpoint(tmp_path / "runs/sa-tetrominoes-quick-seed7")["scaler"]["scale"] > 1
     errors = capsys.readouterr().err
-    assert errors.startswith("device cpu, precision fp16, preset quick, model sa\ndata tetrominoes (official), run folder runs")
+    assert errors.startswith(
+        "device cpu, precision fp16, preset quick, model sa\ndata tetrominoes (official), run folder runs"
+    )
     assert "--slots 2 is too few" in errors
 
 
@@ -150,12 +191,18 @@ def test_init_starts_from_another_run(run, records, tmp_path):
 def test_a_loss_that_is_not_finite_keeps_the_last_checkpoint(script, records, tmp_path, monkeypatch):
     def poison(self, picture):
         save(self, picture)
-        next(self.model.encoder.parameters() if script == "l2c.py" else self.model.parameters()).data.fill_(float("nan"))
+        next(self.model.encoder.parameters() if script == "l2c.py" else self.model.parameters()).data.fill_(
+            float("nan")
+        )
 
     save = runs.Run.save
     monkeypatch.setattr(runs.Run, "save", poison)
-    assert "no longer finite by step 51; the checkpoint of step 50 is kept" in refusal(*flags(script, records, tmp_path, 100))
-    assert checkpoint(tmp_path)["step"] == 50 and all(w.isfinite().all() for w in checkpoint(tmp_path)["model"].values())
+    assert "no longer finite by step 51; the checkpoint of step 50 is kept" in refusal(
+        *flags(script, records, tmp_path, 100)
+    )
+    assert checkpoint(tmp_path)["step"] == 50 and all(
+        w.isfinite().all() for w in checkpoint(tmp_path)["model"].values()
+    )
 
 
 class Trap:
@@ -184,7 +231,7 @@ def test_a_full_disk_keeps_the_old_checkpoint(run):
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 23, limits[1]))
     try:
         with pytest.raises(OSError, match="checkpoint.pt"):
-            runs.write_checkpoint(run / "checkpoint.pt", {"model": torch.zeros(1 << 22)})
+            checkpoints.write_checkpoint(run / "checkpoint.pt", {"model": torch.zeros(1 << 22)})
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (run / "checkpoint.pt").read_bytes() == before and not list(run.glob(".*.tmp"))
@@ -195,14 +242,24 @@ def test_two_runs_cannot_share_a_folder(run, records):
         assert "another process is training" in refusal(*flags("disa.py", records, run))
 
 
-@pytest.mark.parametrize("words, cause", [
-    ("disa.py", "--dataset is required"), ("disa.py --dataset tetris", "no dataset 'tetris'"),
-    ("disa.py --dataset tetrominoes --stpes 3", "--stpes"), ("disa.py --dataset tetrominoes --steps 0", "--steps must be more"),
-    ("disa.py --dataset tetrominoes --lr nan", "--lr"), ("disa.py --dataset tetrominoes --data nowhere", "nowhere does not exist"),
-    ("disa.py --dataset tetrominoes --split tset", "no split 'tset'"), ("disa.py eval nowhere", "not a run folder"),
-    ("l2c.py --dataset textured --batch-size 3", "even"), ("l2c.py --dataset textured --model lsd --prior 1", "no surrogate"),
-    ("l2c.py --dataset clevrtex --source generated", "no generated source"), ("l2c.py --dataset ptr", "ptr.csail.mit.edu"),
-    ("l2c.py --dataset clevrtex", "--data PATH; --dataset textured needs no download")])
+@pytest.mark.parametrize(
+    "words, cause",
+    [
+        ("disa.py", "--dataset is required"),
+        ("disa.py --dataset tetris", "no dataset 'tetris'"),
+        ("disa.py --dataset tetrominoes --stpes 3", "--stpes"),
+        ("disa.py --dataset tetrominoes --steps 0", "--steps must be more"),
+        ("disa.py --dataset tetrominoes --lr nan", "--lr"),
+        ("disa.py --dataset tetrominoes --data nowhere", "nowhere does not exist"),
+        ("disa.py --dataset tetrominoes --split tset", "no split 'tset'"),
+        ("disa.py eval nowhere", "not a run folder"),
+        ("l2c.py --dataset textured --batch-size 3", "even"),
+        ("l2c.py --dataset textured --model lsd --prior 1", "no surrogate"),
+        ("l2c.py --dataset clevrtex --source generated", "no generated source"),
+        ("l2c.py --dataset ptr", "ptr.csail.mit.edu"),
+        ("l2c.py --dataset clevrtex", "--data PATH; --dataset textured needs no download"),
+    ],
+)
 def test_mistakes_get_one_sentence(words, cause, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert cause in refusal(*words.split())

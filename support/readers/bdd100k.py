@@ -32,5 +32,7 @@ def read(paths: list[Path], size: int) -> Iterator[Block]:
 
     yield from archives.decode_all(photos())
     if splits and not any(splits.values()):
-        raise UserError(f"no label file in {paths[0]} gives the weather of its photos: put BDD100k's labels beside them, "
-                        "or use --dataset folder to take every photo")
+        raise UserError(
+            f"no label file in {paths[0]} gives the weather of its photos: put BDD100k's labels beside them, "
+            "or use --dataset folder to take every photo"
+        )

@@ -52,9 +52,14 @@ def label_scene(name: str, variant: str, content: bytes) -> Block:
     objects = sorted(labels["objects"], key=lambda o: o["index"])
     if [o["index"] for o in objects] != list(range(1, len(objects) + 1)):
         raise ValueError("its objects are not numbered from 1")
-    columns = {"shape": [code(SHAPES, o["shape"]) for o in objects], "material": [material(o["material"]) for o in objects],
-               "size": [code("small medium large", o["size"]) for o in objects], "rotation": [o["rotation"] for o in objects],
-               "position": [o["3d_coords"] for o in objects], "pixel_coords": [o["pixel_coords"] for o in objects]}
+    columns = {
+        "shape": [code(SHAPES, o["shape"]) for o in objects],
+        "material": [material(o["material"]) for o in objects],
+        "size": [code("small medium large", o["size"]) for o in objects],
+        "rotation": [o["rotation"] for o in objects],
+        "position": [o["3d_coords"] for o in objects],
+        "pixel_coords": [o["pixel_coords"] for o in objects],
+    }
     if variant == "vbg":  # the others write a colour too, but never render it
         columns["color"] = [code(COLOURS, o["color"]) for o in objects]
     arrays = table(11, **columns)
@@ -64,7 +69,13 @@ def label_scene(name: str, variant: str, content: bytes) -> Block:
 
 def read(paths: list[Path], size: int, variant: str) -> Iterator[Block]:
     return archives.decode_all(
-        (member, {".png": partial(image_scene, key(int(found[1])), member.where, size, share=CROP),
-                  "_flat.png": partial(mask_scene, key(int(found[1])), member.where, size),
-                  ".json": partial(label_scene, key(int(found[1])), variant)}[found[2].lower()])
-        for found, member in once(paths, rf"CLEVRTEX_{variant}_(\d{{6}})(\.png|_flat\.png|\.json)"))
+        (
+            member,
+            {
+                ".png": partial(image_scene, key(int(found[1])), member.where, size, share=CROP),
+                "_flat.png": partial(mask_scene, key(int(found[1])), member.where, size),
+                ".json": partial(label_scene, key(int(found[1])), variant),
+            }[found[2].lower()],
+        )
+        for found, member in once(paths, rf"CLEVRTEX_{variant}_(\d{{6}})(\.png|_flat\.png|\.json)")
+    )

@@ -16,13 +16,26 @@ def features(dtype: type, shape: tuple[int, ...], names: str) -> Schema:
     return dict.fromkeys(names.split(), (dtype, shape))
 
 
-TETROMINOES: Schema = {"image": (np.uint8, (35, 35, 3)), "mask": (np.uint8, (4, 35, 35)), "color": (np.float32, (4, 3)),
-                       **features(np.float32, (4,), "x y shape visibility")}
+TETROMINOES: Schema = {
+    "image": (np.uint8, (35, 35, 3)),
+    "mask": (np.uint8, (4, 35, 35)),
+    "color": (np.float32, (4, 3)),
+    **features(np.float32, (4,), "x y shape visibility"),
+}
 # Here alone, the masks' entity axis comes after the pixels.
-MULTI_DSPRITES: Schema = {"image": (np.uint8, (64, 64, 3)), "mask": (np.uint8, (64, 64, 5)), "color": (np.float32, (5, 3)),
-                          **features(np.float32, (5,), "x y shape scale orientation visibility")}
-CLEVR: Schema = {"image": (np.uint8, (240, 320, 3)), "mask": (np.uint8, (11, 240, 320)), "pixel_coords": (np.float32, (11, 3)),
-                 **features(np.uint8, (11,), "size material shape color"), **features(np.float32, (11,), "x y z rotation visibility")}
+MULTI_DSPRITES: Schema = {
+    "image": (np.uint8, (64, 64, 3)),
+    "mask": (np.uint8, (64, 64, 5)),
+    "color": (np.float32, (5, 3)),
+    **features(np.float32, (5,), "x y shape scale orientation visibility"),
+}
+CLEVR: Schema = {
+    "image": (np.uint8, (240, 320, 3)),
+    "mask": (np.uint8, (11, 240, 320)),
+    "pixel_coords": (np.float32, (11, 3)),
+    **features(np.uint8, (11,), "size material shape color"),
+    **features(np.float32, (11,), "x y z rotation visibility"),
+}
 
 
 def numbered(path: Path, schema: Schema, stop: int | None, block: int) -> Iterator[Block]:
@@ -50,6 +63,7 @@ def multi_dsprites(paths: list[Path], size: int, stop: int | None = None) -> Ite
 
 def clevr6(paths: list[Path], size: int, stop: int | None = None) -> Iterator[Block]:
     """Scenes of at most 6 objects, cropped and resized as DISA's code does it."""
+
     def shrink(planes: np.ndarray) -> torch.Tensor:  # the crop is not central, and nothing is antialiased
         return F.interpolate(torch.from_numpy(planes[..., 29:221, 64:256]).float(), 128, mode="bilinear")
 

@@ -25,7 +25,9 @@ SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "
 
 def assign_splits(names: list[str]) -> dict[str, str]:
     """Subfolders called train, val and test decide. One image in ten fills each split that has none."""
-    named = {name: next((SPLITS[part] for part in name.lower().split("/")[:-1] if part in SPLITS), "train") for name in names}
+    named = {
+        name: next((SPLITS[part] for part in name.lower().split("/")[:-1] if part in SPLITS), "train") for name in names
+    }
     lacking = [split for split in ("test", "val") if split not in named.values()]
     for index, name in enumerate(sorted(name for name, split in named.items() if split == "train")):
         if 1 <= index % 10 <= len(lacking):
@@ -82,13 +84,17 @@ def read(paths: list[Path], size: int) -> Iterator[Block]:
 
     first: dict[str, tuple[int, ...]] = {}  # the size of a scene's image or mask, whichever came first
     for block, (width, height), where in archives.decode_all(
-            (member, partial(decode, member)) for _, member in archives.members(paths, FILES)
-            if member.name in image_keys or member.name in mask_keys):
+        (member, partial(decode, member))
+        for _, member in archives.members(paths, FILES)
+        if member.name in image_keys or member.name in mask_keys
+    ):
         # A mask of another size is fine if it has the same proportions, to within a pixel of rounding.
         other_width, other_height = first.setdefault(block[0][0], (width, height))
         if abs(width * other_height - height * other_width) > max(width, height, other_width, other_height):
-            raise UserError(f"{where} and its {'image' if 'masks' in block[1] else 'mask'} have different proportions: "
-                            f"{width}:{height} against {other_width}:{other_height}")
+            raise UserError(
+                f"{where} and its {'image' if 'masks' in block[1] else 'mask'} have different proportions: "
+                f"{width}:{height} against {other_width}:{other_height}"
+            )
         yield block
 
 
@@ -96,10 +102,17 @@ def read_arrays(path: Path, size: int) -> Iterator[Block]:
     """An .npz of `images` (N, H, W, 3) in uint8, and perhaps `masks` (N, H, W)."""
     with archives.naming(path), np.load(path) as file:
         if sum(info.file_size for info in file.zip.infolist()) > 1 << 30:
-            raise UserError(f"{path} unpacks to more than 1 GB, the limit for an .npz file; save the images as a folder")
+            raise UserError(
+                f"{path} unpacks to more than 1 GB, the limit for an .npz file; save the images as a folder"
+            )
         arrays = {name.removesuffix("s"): file[name] for name in file if name.removesuffix("s") in ("image", "mask")}
         pixels, masks = arrays.get("image"), arrays.get("mask")
-        if pixels is None or pixels.dtype != np.uint8 or pixels.shape[3:] != (3,) or (masks is not None and masks.shape != pixels.shape[:3]):
+        if (
+            pixels is None
+            or pixels.dtype != np.uint8
+            or pixels.shape[3:] != (3,)
+            or (masks is not None and masks.shape != pixels.shape[:3])
+        ):
             raise ValueError("it needs `images` (N, H, W, 3) in uint8, and may have `masks` (N, H, W)")
     for index, key in enumerate(assign_splits([f"{index:09d}" for index in range(len(pixels))]).values()):
         yield scene(key, images=images.fit_image(Image.fromarray(pixels[index]), size))

@@ -1,7 +1,7 @@
 """MultiShapeNet, "MSN-easy" (Stelzner et al. 2021), in its authors' layout or in the one L2C's code reads.
 
-    authors   images/img_SCENE_VIEW.png   masks/masks_SCENE_VIEW.png   metadata.npz
-    L2C       train/ANY/..image...png     train/ANY/..mask...npy       and the same under val/
+authors   images/img_SCENE_VIEW.png   masks/masks_SCENE_VIEW.png   metadata.npz
+L2C       train/ANY/..image...png     train/ANY/..mask...npy       and the same under val/
 """
 
 import io
@@ -61,4 +61,7 @@ def read(paths: list[Path], size: int) -> Iterator[Block]:
         with archives.naming("metadata.npz"):
             shape = shapes[0][list(numbers.values())].astype(np.float32)
             shape = np.pad(shape, ((0, 0), (max(0, 5 - shape.shape[1]), 0)))  # a row for the background, if it has none
-        yield list(numbers), {"shape": shape, "visibility": ((shape > 0) | (np.arange(shape.shape[1]) == 0)).astype(np.float32)}
+        yield (
+            list(numbers),
+            {"shape": shape, "visibility": ((shape > 0) | (np.arange(shape.shape[1]) == 0)).astype(np.float32)},
+        )

@@ -15,8 +15,10 @@ from support.readers.clevrtex import COLOURS
 
 TRAIN = 20_000
 IMAGE = r"superCLEVR_new_(\d+)\.png"
-SHAPES = ("suv wagon minivan sedan truck addi articulated regular double school chopper dirtbike scooter cruiser "
-          "jet fighter biplane airliner road utility mountain tandem")
+SHAPES = (
+    "suv wagon minivan sedan truck addi articulated regular double school chopper dirtbike scooter cruiser "
+    "jet fighter biplane airliner road utility mountain tandem"
+)
 
 
 def read(paths: list[Path], size: int) -> Iterator[Block]:
@@ -26,10 +28,15 @@ def read(paths: list[Path], size: int) -> Iterator[Block]:
         for labels in archives.json_items(member):
             with archives.naming(member.where):
                 number, objects = int(re.findall(IMAGE, labels["image_filename"])[0]), labels["objects"]
-                arrays = table(11, shape=[code(SHAPES, o["shape"]) for o in objects], color=[code(COLOURS, o["color"]) for o in objects],
-                               material=[code("rubber metal", o["material"]) for o in objects],
-                               size=[code("large small", o["size"]) for o in objects],
-                               position=[o["3d_coords"] for o in objects], pixel_coords=[o["pixel_coords"][0] for o in objects])
+                arrays = table(
+                    11,
+                    shape=[code(SHAPES, o["shape"]) for o in objects],
+                    color=[code(COLOURS, o["color"]) for o in objects],
+                    material=[code("rubber metal", o["material"]) for o in objects],
+                    size=[code("large small", o["size"]) for o in objects],
+                    position=[o["3d_coords"] for o in objects],
+                    pixel_coords=[o["pixel_coords"][0] for o in objects],
+                )
                 if "obj_mask_box" in labels:
                     ids = np.zeros((480, 640), np.uint8)
                     for index in range(len(objects)):
@@ -52,7 +59,11 @@ def read(paths: list[Path], size: int) -> Iterator[Block]:
         if number in grounds:
             ground = np.frombuffer(zlib.decompress(grounds[number]), bool).reshape(size, size)
             tint = np.random.default_rng(number).uniform(0.25, 1.75, (3, 1, 1))
-            arrays["images"] = np.where(ground, (arrays["images"] * tint).clip(0, 255).round().astype(np.uint8), arrays["images"])
+            arrays["images"] = np.where(
+                ground, (arrays["images"] * tint).clip(0, 255).round().astype(np.uint8), arrays["images"]
+            )
         return keys, arrays
 
-    yield from archives.decode_all((member, partial(tinted, int(found[1]), member.where)) for found, member in once(paths, IMAGE))
+    yield from archives.decode_all(
+        (member, partial(tinted, int(found[1]), member.where)) for found, member in once(paths, IMAGE)
+    )

@@ -1,0 +1,72 @@
+"""A run folder's settings and weights, read in ways that cannot run code, and checked for damage."""
+
+import dataclasses
+import json
+import zipfile
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+from torch import nn
+
+from support import UserError
+from support.files import atomic
+
+FORMAT = 1
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error})") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} does not hold a JSON object")
+    return value
+
+
+def read_config(folder: Path, settings: Any) -> Any:
+    """A setting that is newer than the folder takes its default."""
+    if not (folder / "config.json").is_file():
+        raise UserError(f"{folder} is not a run folder: it has no config.json")
+    saved = read_json(folder / "config.json")
+    if unknown := saved.keys() - {field.name for field in dataclasses.fields(settings)}:
+        raise UserError(
+            f"{folder} holds a run of the model {saved.get('model')!r} with the setting {min(unknown)!r}, "
+            "which this script does not have: use the script and version that trained it"
+        )
+    return settings(**saved)
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise UserError(f"{path} does not exist")
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch.load itself checks no checksum
+            if archive.testzip():
+                raise zipfile.BadZipFile
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except (zipfile.BadZipFile, UnpicklingError, RuntimeError, EOFError, ValueError):
+        raise UserError(f"{path} is cut off, damaged or not a checkpoint") from None
+    if not isinstance(state, dict) or state.get("format") != FORMAT:
+        raise UserError(f"{path} is not a checkpoint of format {FORMAT}, the one that this version reads")
+    return state
+
+
+def load_weights(model: nn.Module, path: Path) -> dict[str, Any]:
+    state = read_checkpoint(path)
+    ours, theirs = model.state_dict(), state["model"]
+    for name in [*ours, *theirs]:
+        if name not in ours or name not in theirs or ours[name].shape != theirs[name].shape:
+            raise UserError(f"the weights in {path} belong to another architecture: they differ at {name}")
+    model.load_state_dict(theirs)
+    return state
+
+
+def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
+    with atomic(path) as file:
+        try:
+            torch.save({"format": FORMAT, **state}, file)
+        except RuntimeError as error:  # on a full disk, torch buries the system's error under its own
+            raise error.__context__ or error from None
