@@ -227,7 +227,8 @@ def load(name: str, split: str, path: str | Path | None = None, *,
     arrays = converted(name, Path(path).expanduser() if path else None, source, size or dataset.size, split == "all")
     where = str(path or f"the {name} download")
     if not len(arrays["keys"]):
-        raise UserError(f"{where} holds no images for --dataset {name} (docs/datasets.md shows the layouts)")
+        raise UserError(f"{where} holds no images in a layout of --dataset {name}: see docs/datasets.md"
+                        + ("" if name == "folder" else ", or use --dataset folder for any images"))
     rows = rows_of(arrays, split, splits.get(split), where)
 
     # A split has a label for every scene or for none. Only "all" may mix the two kinds, and then has none.

@@ -113,7 +113,7 @@ class Config(MachineSettings):
     iterations: int = 3        # of slot attention
     channels: int = 32         # of the encoder
     texture_channels: int = 32  # of DISA's texture encoder
-    texture_kernel: int = 5    # of its later layers
+    texture_kernel: int = 5    # the texture encoder's kernel, after its first layer
     stride: int = 1            # of the encoders' first layer
     hidden: int = 64           # units of the MLP that makes ISA's keys and values
     learn_frames: bool = True  # learn the first positions and scales, or else sample them
@@ -121,9 +121,9 @@ class Config(MachineSettings):
     first_scale: float = 0.1   # the mean scale before the first iteration
     reach: float = 5.0         # scales in one unit of the relative grid
     decoder: Literal["conv", "pixel"] = "conv"  # the paper's convolutions, or an MLP for each pixel
-    decoder_channels: int = 32  # its width
-    texture_width: int = 32    # that of DISA's texture decoder
-    decoder_depth: int = 3     # its hidden layers
+    decoder_channels: int = 32  # the width of a decoder
+    texture_width: int = 32    # the width of DISA's texture decoder
+    decoder_depth: int = 3     # hidden layers of a decoder
     doublings: int = 0         # conv: how many of them double the resolution
     texture_waves: int = 16    # pixel: sines and cosines for fine texture
     mask_waves: int = 0        # pixel: slower ones, for DISA's masks
@@ -177,7 +177,7 @@ def configure(given: dict[str, Any]) -> Config:
     if paper:
         preset |= PAPER.get(dataset, PAPER["clevrtex"])
     else:
-        preset |= QUICK | {"size": min(preset["size"], 64)}
+        preset |= QUICK | (dict(size=64, stride=4) if preset["size"] >= 64 else {})
     if model != "disa":
         preset |= dict(dim=64, variance=0.0)
     if paper and model != "disa":
@@ -342,7 +342,7 @@ def train(c: Config) -> None:
 
 def encode(c: Config, model: Model, pixels: Tensor) -> tuple[Tensor, Slots]:
     image = pixels.to(next(model.parameters()).device) / 255
-    return image, model.encode(image, first_noise(c, image))
+    return image, model.encode(image, first_noise(c, pixels).to(image.device))  # the same noise on any device
 
 
 def read(c: Config, model: Model, pixels: Tensor) -> metrics.Reading:

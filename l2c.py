@@ -55,7 +55,7 @@ def start_as_released(module: nn.Module) -> None:
 
 
 class SlotEncoder(nn.Module):
-    """E_theta: a backbone, then Slot Attention (Eq. 2 and Eq. 3, in slot_attention.py)."""
+    """E_theta: a backbone, a position code, and Slot Attention as in slot_attention.py."""
 
     points: Tensor
 
@@ -73,6 +73,7 @@ class SlotEncoder(nn.Module):
     def forward(self, image: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         features = as_tokens(self.backbone(image.to(memory_format=torch.channels_last)))  # (B, N, C)
         features = self.mlp(features + self.code(self.points).to(features.dtype))
+        # Eq. 2: A = softmax over slots of k(z) q(S)^T / sqrt(D).  Eq. 3: S <- GRU(S, mean of v(z) under A).
         return self.attention(features, noise)                              # slots (B, K, D), attention (B, K, N)
 
 
@@ -99,8 +100,8 @@ class SmallUNet(nn.Module):
         self.head = nn.Sequential(conv(width, width), nn.ConvTranspose2d(width, outputs, 2 // stride, 2 // stride))
 
     def forward(self, image: Tensor) -> Tensor:
-        x = self.half_size(image)
-        return self.head(x + self.quarter_size(x))
+        x = self.half_size(image)                                           # (B, width, H / 2, W / 2)
+        return self.head(x + self.quarter_size(x))                          # (B, C, H / stride, W / stride)
 
 
 # ------------------------------------------------------------------------------------------------
@@ -117,7 +118,8 @@ class TransformerBlock(nn.Module):
 
     def forward(self, x: Tensor, slots: Tensor) -> Tensor:
         normed = self.norm1(x)
-        x = (normed if self.first else x) + self.drop(self.among_cells(normed))  # a quirk of SLATE's code
+        # In the released code, the first block also normalises the stream that it adds to.
+        x = (normed if self.first else x) + self.drop(self.among_cells(normed))
         x = x + self.drop(self.to_slots(self.norm2(x), slots))
         return x + self.drop(self.mlp(x))
 
@@ -156,6 +158,7 @@ class Surrogate(nn.Module):
     def __init__(self, transformer: Transformer, smooth: bool = False) -> None:
         super().__init__()
         self.transformer = transformer
+        # Every cell starts as this one token, so only its place and the slots can tell it what to draw.
         self.mask_token = nn.Parameter(torch.randn(transformer.width) * (not smooth))
 
     def forward(self, slots: Tensor) -> Tensor:
@@ -177,6 +180,8 @@ class PatchDenoiser(nn.Module):
 
 
 class Model(nn.Module):
+    """All that is learned. LSD is this without the surrogate."""
+
     def __init__(self, encoder: SlotEncoder, diffusion: Diffusion, surrogate: Surrogate | None) -> None:
         super().__init__()
         self.encoder, self.diffusion, self.surrogate = encoder, diffusion, surrogate

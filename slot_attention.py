@@ -195,11 +195,13 @@ class ConvDecoder(nn.Module):
             # Three points fix an affine function: its value at the origin, and a step along x and y.
             origin, steps = (locate(self.corners) @ slope).expand(*vector.shape[:2], 3, -1).split([1, 2], dim=2)
             weights = torch.cat([vector[:, :, None] + origin, steps - origin], dim=2)      # (B, K, 3, D)
+        # Mixing the layer's kernel by those weights gives each slot a small kernel of its own.
         equation = "bkpd,dct->bkptc" if self.first.transposed else "bkpd,cdt->bkptc"
         kernel = torch.einsum(equation, weights, self.first.weight.flatten(2))             # (B, K, 3, 25, C)
         kernel = kernel.flatten(0, 1).flatten(1, 2)                                        # (B K, 75, C)
         assert self.first.bias is not None
         x = torch.baddbmm(self.first.bias, self.planes.flatten(0, 1).expand(len(kernel), -1, -1), kernel)
+        # The first ReLU comes before the reshape, because working in place on a view costs a copy.
         x = self.rest[0](x).unflatten(1, self.planes.shape[:2]).permute(0, 3, 1, 2)        # (B K, C, side', side')
         x = self.rest[1:](x).permute(0, 2, 3, 1).flatten(1, 2).unflatten(0, vector.shape[:2])
         return (x if where is None else x.take_along_dim(where[:, None, :, None], dim=2)).float()

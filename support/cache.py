@@ -20,6 +20,7 @@ from support import UserError
 from support.files import atomic, cache_folder
 
 VERSION = 1  # raise it whenever a reader's or a generator's output changes
+LEADS = ("images", "latents")  # a scene exists if it has one of these
 Arrays = dict[str, np.ndarray]
 Block = tuple[list[str], Arrays]
 
@@ -36,8 +37,8 @@ def short_hash(value: Any) -> str:
 def cached(name: str, state: Any, blocks: Callable[[], Iterable[Block]], total: int | None = None) -> Arrays:
     """The arrays called `name`, memory-mapped. They are made again when the source's `state` changes.
 
-    `keys` lists the scenes that have the first array to sort by: `images`, or else the only one.
-    For each array A, `A.has` says which scenes have it, and `A.only` lists keys that have no image.
+    `keys` lists the scenes. For each array A, `A.has` says which scenes have it, and `A.only` lists
+    the keys that came with A but without an image.
     """
     home = cache_folder() / "converted" / name
     folder = home / short_hash((VERSION, state))
@@ -75,9 +76,10 @@ def convert(blocks: Iterable[Block], folder: Path, title: str, total: int | None
                         )
                     spools[name][0].write(np.ascontiguousarray(values, spools[name][2].dtype).data)
                     spools[name][1].extend(keys)
-                bar.update(len(keys) * ("images" in arrays or "latents" in arrays))
+                counted = next((name for name in ("seen", *LEADS) if name in spools), None)
+                bar.update(len(keys) * (counted in arrays))
 
-        lead = spools.get("images") or spools.get("latents")
+        lead = next((spools[name] for name in LEADS if name in spools), None)
         scenes = np.unique(np.array(lead[1] if lead else [], str))
         small = {"keys": scenes}
         for name, (spool, keys, blank) in spools.items():

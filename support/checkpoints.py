@@ -36,6 +36,10 @@ def read_config(folder: Path, settings: Any) -> Any:
             f"{folder} holds a run of the model {saved.get('model')!r} with the setting {min(unknown)!r}, "
             "which this script does not have: use the script and version that trained it"
         )
+    for name, value in saved.items():
+        kind = type(getattr(settings, name))
+        if not isinstance(value, (int, float) if kind is float else kind):
+            raise UserError(f"{folder / 'config.json'} has {value!r} for {name}, which must be a {kind.__name__}")
     return settings(**saved)
 
 

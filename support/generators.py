@@ -8,7 +8,7 @@ Whole blocks of scenes are drawn at once, so no Python loop runs for each scene.
 import numpy as np
 from numpy.random import Generator
 
-Arrays = dict[str, np.ndarray]
+from support.cache import Arrays
 
 # The 19 pieces in the order of the official `shape` ids, 1 to 19; "/" ends a row of tiles.
 PIECES = """#### #/#/#/# ###/#.. #../### ..#/### ###/..# ##/.#/.# .#/.#/## ##/#./#. #./#./##

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from support import UserError
+from support.cli import note
 
 M = TypeVar("M", bound=nn.Module)
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -109,6 +110,9 @@ class Machine:
         edges = [units * (self.rank * count + i) // (self.world * count) for i in range(count + 1)]
         self.units, self.cuts = units, [slice(a, b) for a, b in pairwise(edges)]
 
+        if count > 1 and self.rank == 0:
+            note(f"each batch is done in {count} pieces (--accumulate)")
+
         self.wrapped: Any = model
         if self.compile:
             self.wrapped = torch.compile(model, dynamic=False, mode="reduce-overhead" if self.cuda else None)
@@ -131,9 +135,10 @@ class Machine:
         kept.clear()
         room = CPU_BYTES
         if self.device.type != "cpu":
-            # Still to come: Adam's two moments and the half-precision copy of each weight. Half of
-            # the rest is left for the backward pass's own tensors and for CUDA graphs.
-            room = (self.free_bytes() - 10 * sum(p.numel() for p in learned)) // 2
+            # Still to come for each weight: Adam's two moments, a half-precision copy, one piece's gradient,
+            # and DDP's copy of it. Half of the rest is left for the backward pass and for CUDA graphs.
+            per_weight = 8 + 2 + 4 + 4 * (self.world > 1)
+            room = (self.free_bytes() - per_weight * sum(p.numel() for p in learned)) // 2
         return next((n for n in range(1, share) if share % n == 0 and each * share // n <= room), share)
 
     def pieces(self) -> Iterator[tuple[slice, float]]:
