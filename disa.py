@@ -178,6 +178,8 @@ def configure(given: dict[str, Any]) -> Config:
         preset |= PAPER.get(dataset, PAPER["clevrtex"])
     else:
         preset |= QUICK | (dict(size=64, stride=4) if preset["size"] >= 64 else {})
+        if dataset not in ("tetrominoes", "clevr6"):  # only these have a ground that never changes
+            preset["plain_noise"] = 0.0
     if model != "disa":
         preset |= dict(dim=64, variance=0.0)
     if paper and model != "disa":
