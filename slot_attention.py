@@ -226,7 +226,8 @@ class PixelDecoder(nn.Module):
         self.from_point = nn.Linear(2 + 2 * waves, channels, bias=False)
         self.rest = nn.Sequential()
         for index in range(1, depth + 1):
-            self.rest.extend([nn.ReLU(), nn.Linear(channels, channels if index < depth else outputs)])
+            self.rest.append(nn.ReLU(inplace=index > 1))
+            self.rest.append(nn.Linear(channels, channels if index < depth else outputs))
         self.register_buffer("pixels", grid(size), persistent=False)
         self.register_buffer("frequencies", band * torch.randn(2, waves))
 
@@ -237,7 +238,8 @@ class PixelDecoder(nn.Module):
             code = torch.cat([points, phases.sin(), phases.cos()], dim=-1)
             # W (vector + point @ slope) = W vector + (W slope) point: W runs once a slot, not a pixel.
             weight = self.from_point.weight + F.pad(self.from_slot.weight @ slope.T, (0, 2 * phases.shape[-1]))
-        return self.rest(self.from_slot(vector)[:, :, None] + F.linear(code, weight)).float()
+        x = self.from_slot(vector)[:, :, None] + F.linear(code, weight)                     # (B, K, P, C)
+        return self.rest(x.flatten(0, 2)).unflatten(0, x.shape[:3]).float()
 
 
 Decoder = ConvDecoder | PixelDecoder

@@ -11,7 +11,7 @@ class Muon(torch.optim.Optimizer):
     """Momentum whose singular values are all set to about one (Jordan et al. 2024).
 
     Rare directions then learn as fast as common ones. `torch.optim.Muon` takes no convolutions and
-    treats one matrix at a time; here each group holds matrices of one shape and is done as a batch.
+    treats one matrix at a time; here each group holds matrices of like size, done as one batch.
     """
 
     # Tells the fp16 loss scaler not to make the host wait for its verdict: overflows arrive here as zeros.
@@ -21,19 +21,28 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         for group in self.param_groups:
             weights = group["params"]
-            gradient = torch.stack([w.grad.reshape(len(w), -1) for w in weights])  # (matrices, out, in)
-            rate = group["lr"] * 0.2 * max(gradient.shape[1:]) ** 0.5  # steps about as large as Adam's
+            gradients = [wide(w.grad) for w in weights]
             state = self.state[weights[0]]
+            shape = len(weights), *(max(sides) for sides in zip(*(g.shape for g in gradients), strict=True))
+            gradient = gradients[0].new_zeros(shape)  # rows and columns of zeros change no singular vector
+            corners = [padded[: len(g), : g.shape[1]] for padded, g in zip(gradient, gradients, strict=True)]
+            torch._foreach_copy_(corners, gradients)
             if not state:
                 state["momentum"] = torch.zeros_like(gradient)
-            update = orthogonalise(gradient.lerp(state["momentum"].lerp_(gradient, 0.05), 0.95)).float() * rate
-            torch._foreach_sub_(weights, [u.reshape(w.shape) for u, w in zip(update, weights, strict=True)])
+            gradient.copy_(orthogonalise(gradient.lerp(state["momentum"].lerp_(gradient, 0.05), 0.95)))
+            for weight, update in zip(weights, corners, strict=True):
+                rate = group["lr"] * 0.2 * update.shape[1] ** 0.5  # steps about as large as Adam's
+                weight.sub_((update if len(update) == len(weight) else update.T).reshape(weight.shape), alpha=rate)
+
+
+def wide(weight: Tensor) -> Tensor:
+    """As a matrix with no more rows than columns."""
+    matrix = weight.flatten(1)
+    return matrix.T if len(matrix) > matrix.shape[1] else matrix
 
 
 def orthogonalise(x: Tensor) -> Tensor:
     """Five rounds of a polynomial that keeps the singular vectors and drives each value towards 1."""
-    if x.shape[1] > x.shape[2]:
-        return orthogonalise(x.mT).mT
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
     for _ in range(5):
         square = x @ x.mT
@@ -48,9 +57,9 @@ def build(model: nn.Module, lr: float, muon_lr: float, beta2: float) -> list[tor
     for name, weight in model.named_parameters():
         if not weight.requires_grad:
             continue
-        shape = (len(weight), weight[0].numel())
-        if muon_lr and name.endswith("weight") and min(shape) >= 16:
-            matrices.setdefault(shape, []).append(weight)
+        rows, columns = sorted((len(weight), weight[0].numel()))
+        if muon_lr and name.endswith("weight") and rows >= 16:
+            matrices.setdefault((-(-rows // 32), -(-columns // 160)), []).append(weight)
         else:
             rest.append(weight)
     optimisers: list[torch.optim.Optimizer] = [torch.optim.Adam(rest, lr, betas=(0.9, beta2), fused=True)]
