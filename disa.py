@@ -472,7 +472,8 @@ def edit(parser: cli.Parser) -> None:
     def page(progress: float) -> Image.Image:
         columns = {"image": image.permute(0, 2, 3, 1)}
         for name, end in ends.items():
-            between = Slots._make(a if b is None else a.lerp(b, progress) for a, b in zip(slots, end, strict=True))
+            parts = zip(slots, end, strict=True)
+            between = Slots._make(None if a is None or b is None else a.lerp(b, progress) for a, b in parts)
             columns[name] = model.decode(between).image.unflatten(1, (c.size, c.size))
         return figures.by_column(columns)
 

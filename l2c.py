@@ -557,7 +557,7 @@ def probe(parser: cli.Parser) -> None:
     slots, known = metrics.objects(partial(read, run.config, run.model, reconstruct=False), scenes, one_to_one=True)
     # B.6 gives only the matching and the MLP. The rest follows LSD's code: the position is that in
     # the image, scaled to [-1, 1], and 83% of the held-out objects train the probe.
-    labels = {name: known[name] for name in ("shape", "material") if name in known}
+    labels: dict[str, Tensor] = {name: known[name] for name in ("shape", "material") if name in known}
     position = known.get("pixel_coords", known.get("position"))
     if position is None and "x" in known:
         position = torch.stack([known["x"], known["y"]], dim=1)

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
@@ -27,7 +28,7 @@ class Member(NamedTuple):
     name: str  # its path inside the folder or the archive
     where: str  # how to name it to the user
     size: int
-    open: Callable[[], IO[bytes]]  # in a tar file, only until the next member
+    open: Callable[[], IO[Any]]  # in a tar file, only until the next member
 
     def read(self) -> bytes:
         if self.size > LARGEST_FILE:
@@ -109,7 +110,7 @@ def members_of(path: Path, wanted: Callable[[str], bool]) -> Iterator[Member]:
         root, names = (path, listing(path)) if path.is_dir() else (path.parent, [path.name])
         for name in filter(wanted, names):
             file = root / name
-            yield Member(name, str(file), file.stat().st_size, lambda file=file: file.open("rb"))  # type: ignore[misc]
+            yield Member(name, str(file), file.stat().st_size, partial(file.open, "rb"))
     elif path.suffix.lower() == ".zip":
         with naming(path), zipfile.ZipFile(path) as archive:
             for info in archive.infolist():
@@ -118,8 +119,8 @@ def members_of(path: Path, wanted: Callable[[str], bool]) -> Iterator[Member]:
                         info.filename,
                         f"{info.filename} in {path}",
                         info.file_size,
-                        lambda info=info: archive.open(info),
-                    )  # type: ignore[misc]
+                        partial(archive.open, info),
+                    )
     else:
         with path.open("rb") as raw:
             zipped = raw.read(2) == b"\x1f\x8b"  # browsers sometimes gunzip and keep the name
@@ -132,8 +133,8 @@ def members_of(path: Path, wanted: Callable[[str], bool]) -> Iterator[Member]:
                         entry.name.removeprefix("./"),
                         f"{entry.name} in {path}",
                         entry.size,
-                        lambda entry=entry, tar=tar: tar.extractfile(entry),
-                    )  # type: ignore[misc]
+                        partial(tar.extractfile, entry),
+                    )
             # tarfile takes any bad header for the end. A true end has a second block of zeros.
             if tar.fileobj.read(512) != bytes(512):
                 raise EOFError("its end marker is missing")
