@@ -128,8 +128,7 @@ def test_a_folder_is_enough_to_evaluate(script, trained, tmp_path):
     folder = shutil.copytree(trained / script, tmp_path / "moved")
     results = json.loads((folder / "results.json").read_text())
     again = json.loads(finished(start(script, "eval", "moved", "--json", "--device", "cpu", cwd=tmp_path)))
-    assert again.pop("changes") == results.pop("changes")
-    assert again == pytest.approx(results, rel=1e-3)
+    assert again == {name: pytest.approx(v, rel=1e-3) if isinstance(v, float) else v for name, v in results.items()}
     assert [results[name] for name in ("dataset", "source", "split", "images", "step")] == [
         "tetrominoes",
         "official",
