@@ -175,14 +175,15 @@ def score(read: Reader, scenes: Scenes, repeats: int = 1) -> dict[str, Any]:
 def describe(run: Trained, scenes: Scenes, mask: str) -> dict[str, Any]:
     """What goes with every result, so that one can tell whether two of them may be compared."""
     c = run.config
+    seen = (scenes.dataset, scenes.fingerprint) == (c.dataset, run.fingerprint)
+    if scenes.source == "generated":  # all its splits have one fingerprint
+        seen &= scenes.split == c.split or "all" in (scenes.split, c.split)
     return {
         "model": c.model, "preset": c.preset, "changes": run.changes, "seed": c.seed, "step": run.step,
         "parameters": sum(p.numel() for p in run.model.parameters() if p.requires_grad),
         "trained_on": f"{c.dataset} ({c.source}), {c.split}",
         "dataset": scenes.dataset, "source": scenes.source, "split": scenes.split, "images": len(scenes),
-        "size": c.size, "mask": mask, "fingerprint": scenes.fingerprint,
-        "seen_in_training": (scenes.dataset, scenes.fingerprint) == (c.dataset, run.fingerprint)
-                            and (scenes.source != "generated" or scenes.split == c.split or c.split == "all"),
+        "size": c.size, "mask": mask, "fingerprint": scenes.fingerprint, "seen_in_training": seen,
     }
 
 

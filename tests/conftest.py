@@ -1,4 +1,5 @@
 import os
+import socket
 from pathlib import Path
 
 import pytest
@@ -13,8 +14,11 @@ REAL_CACHE = cache_folder()
 def private_cache(tmp_path_factory):
     """Tests never touch the user's cache, and find no server but their own."""
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
-    os.environ["https_proxy"] = os.environ["HTTPS_PROXY"] = "http://127.0.0.1:9"
     os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1"
+    with socket.socket() as deaf:  # bound but not listening: every download through it is refused
+        deaf.bind(("127.0.0.1", 0))
+        os.environ["https_proxy"] = os.environ["HTTPS_PROXY"] = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        yield
 
 
 @pytest.fixture(scope="session")
