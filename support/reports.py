@@ -41,10 +41,6 @@ def finish(folder: Path, results: dict[str, Any]) -> None:
 
 def publish(args: argparse.Namespace, results: dict[str, Any]) -> None:
     """The end of `eval` and `probe`. The file's name says what was scored, so no result replaces a different one."""
-    if args.json:
-        print(json.dumps(results, indent=2))
-    else:
-        show(results)
     parts = [
         "probe" if "probes" in results else "eval",
         *(results[name] for name in ("dataset", "source", "split")),
@@ -57,6 +53,10 @@ def publish(args: argparse.Namespace, results: dict[str, Any]) -> None:
         write_json(path, results)
     except OSError as error:  # someone else's run can still be scored
         note(f"the result was not saved in {path.parent}: {error.strerror}")
+    if args.json:
+        print(json.dumps(results, indent=2))
+    else:
+        show(results)
 
 
 def saved_results(folders: list[Path]) -> list[dict[str, Any]]:
