@@ -128,11 +128,11 @@ def held_out(name: str, split: str) -> tuple[str, str]:
 # From files to arrays
 
 
-def generated(dataset: Dataset, size: int) -> Iterator[Block]:
+def generated(dataset: Dataset, size: int, numbers: range) -> Iterator[Block]:
     """Each thousand scenes have a random stream of their own, so the splits share none."""
     assert dataset.generate
     drawn_size = size if dataset.generate is generators.textured else dataset.size
-    for first in range(0, GENERATED["test"].stop, 1000):
+    for first in numbers[::1000]:
         arrays = dataset.generate(np.random.default_rng(first + 1), 1000, drawn_size)
         yield [cache.key(first + i) for i in range(1000)], images.resized(arrays, size)
 
@@ -149,14 +149,16 @@ def downloaded(name: str, dataset: Dataset) -> list[Path]:
     return [download(url, home / url.rsplit("/", 1)[1], size, advice) for url, size in dataset.urls.items()]
 
 
-def converted(name: str, path: Path | None, source: str, size: int, everything: bool) -> Arrays:
-    """All of a dataset's splits, sorted by key, from the cache."""
+def converted(name: str, path: Path | None, source: str, size: int, split: str) -> Arrays:
+    """Scenes sorted by key, from the cache: all of a dataset's splits, or just this one if it is generated."""
     dataset = DATASETS[name]
     if source == "generated":
-        return cache.cached(f"{name}-generated-{size}", None, partial(generated, dataset, size), GENERATED["test"].stop)
+        numbers = GENERATED.get(split, range(GENERATED["test"].stop))
+        draw = partial(generated, dataset, size, numbers)
+        return cache.cached(f"{name}-generated-{size}-{split}", None, draw, len(numbers))
     assert dataset.read
     read, title = partial(dataset.read, size=size), f"{name}-{size}"
-    needed = None if everything else max((numbers.stop for numbers in dataset.splits.values()), default=None)
+    needed = None if split == "all" else max((numbers.stop for numbers in dataset.splits.values()), default=None)
     if "tfrecord" in dataset.files:  # up to a million records, of which the splits need the first few
         read, title = partial(read, stop=needed), f"{title}-{needed or 'all'}"
     if not path:  # the downloads are no part of the state, so they may be deleted once converted
@@ -224,7 +226,7 @@ def load(name: str, split: str, path: str | Path | None = None, *,
     if split not in known:
         raise UserError(f"{name} has no split {split!r}, only {', '.join(known)}")
 
-    arrays = converted(name, Path(path).expanduser() if path else None, source, size or dataset.size, split == "all")
+    arrays = converted(name, Path(path).expanduser() if path else None, source, size or dataset.size, split)
     where = str(path or f"the {name} download")
     if not len(arrays["keys"]):
         raise UserError(f"{where} holds no images in a layout of --dataset {name}: see docs/datasets.md"

@@ -9,6 +9,9 @@ picture is first shrunk to a small grid of latents by Stable Diffusion's frozen 
                                            ^
                               slots -------+  (cross-attention)
 
+    python diffusion_decoder.py                           a one-minute demo of adding and removing noise
+    python l2c.py --dataset textured --model lsd          the model, trained and scored
+
 Shapes:  B images   K slots   D numbers a slot   C channels   H, W cells   T tokens
 Equation numbers are those of Learning to Compose (Jung et al. 2024).
 """
@@ -21,10 +24,11 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from support import UserError
+from support import UserError, demos, figures
 from support.download import digest, download
 from support.files import cache_folder
 
@@ -129,15 +133,17 @@ class Attention(nn.Module):
         self.key, self.value = nn.Linear(context or width, width, bias), nn.Linear(context or width, width, bias)
         self.out = nn.Linear(width, width, out_bias)
 
+    def mix(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+        """softmax(q k^T / sqrt(d)) v, for each head."""
+        if q.is_cpu:  # there, the fused kernel's backward pass is several times slower
+            return F.dropout((q @ (k * k.shape[-1] ** -0.5).mT).softmax(dim=-1), dropout) @ v
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout)
+
     def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
         context = x if context is None else context
         q, k, v = (y.unflatten(2, (self.heads, -1)).transpose(1, 2)         # (B, heads, T, C / heads)
                    for y in (self.query(x), self.key(context), self.value(context)))
-        dropout = self.dropout if self.training else 0
-        if q.is_cpu:  # there, the fused kernel's backward pass is several times slower
-            mixed = F.dropout((q @ (k * k.shape[-1] ** -0.5).mT).softmax(dim=-1), dropout) @ v
-        else:
-            mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout)
+        mixed = self.mix(q, k, v, self.dropout if self.training else 0)
         return self.out(mixed.transpose(1, 2).flatten(2))                   # (B, T, C)
 
 
@@ -325,7 +331,8 @@ class VAE(nn.Module):
         if not path:
             advice = "fetch the file yourself and name it with --vae PATH; --preset quick needs no VAE"
             path = download(cls.URL, cache_folder() / "downloads/sd-vae-ft-ema" / name, "335 MB", advice, cls.SHA256)
-        file = Path(path) / name if Path(path).is_dir() else Path(path)
+        file = Path(path).expanduser()
+        file = file / name if file.is_dir() else file
         if digest(file) != cls.SHA256:
             raise UserError(f"{file} is not the published sd-vae-ft-ema, or is cut off: its SHA-256 is wrong")
 
@@ -348,3 +355,32 @@ class Patches(nn.Module):
 
     def decode(self, latents: Tensor) -> Tensor:
         return F.pixel_shuffle(latents, 4)
+
+
+# ------------------------------------------------------------------------------------------------
+# A demo: python diffusion_decoder.py
+
+
+def demo(fit: demos.Fit) -> Image.Image:
+    """Train a small U-Net for a minute, then draw noise being added, and what it makes of each level.
+
+    Its one slot is blank. Where the noise has hidden the scene, it can only guess: there, real slots would help.
+    """
+    images, patches = 2 * demos.tetrominoes(pieces=3, size=32) - 1, Patches()
+    diffusion = Diffusion(UNet(48, 48, [64], side=8, slot_dim=1), predicts_noise=False)
+
+    def loss(image: Tensor) -> Tensor:
+        clean, t = patches.encode(image), torch.randint(LEVELS, (len(image),))
+        return diffusion.loss(clean, t, torch.randn_like(clean), torch.zeros(len(image), 1, 1))
+
+    fit(diffusion, loss, images)
+    t = torch.tensor([0, 50, 150, 300, 450, 600, 750, 999])
+    clean = patches.encode(images[:1])                                      # (1, 48, 8, 8)
+    noisy = diffusion.add_noise(clean, t, torch.randn_like(clean))          # (8, 48, 8, 8)
+    rows = {"noise added": noisy, "and removed": diffusion.guess_clean(noisy, t, torch.zeros(len(t), 1, 1))}
+    tiles = [list((patches.decode(row).permute(0, 2, 3, 1) + 1) / 2) for row in rows.values()]
+    return figures.sheet(tiles, [f"t = {level}" for level in t.tolist()], list(rows))
+
+
+if __name__ == "__main__":
+    demos.main("diffusion_decoder", demo, steps=600)

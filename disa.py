@@ -29,7 +29,7 @@ import data
 import metrics
 from isa import ISA, InvariantSlotAttention, pool
 from slot_attention import SA, ConvDecoder, Decoder, Drawing, Encoder, PixelDecoder, Slots, float32, mlp
-from support import UserError, cli, commands, figures, optimiser, reports, segment
+from support import UserError, cli, commands, figures, optimiser, reports
 from support.machine import Machine, MachineSettings
 from support.runs import Run
 
@@ -87,6 +87,7 @@ class DISA(nn.Module):
         # The mask is drawn from the shape half alone, so the shape has to be stored there.
         logits = self.mask_decoder(vector[..., self.dim :], slope[:, self.dim :], locate, where)  # (B, K, P, 1)
         textures = self.texture_decoder(vector, slope, locate, where)                             # (B, K, P, 3)
+        # Not in the paper: the code clips DISA's textures, though not those of SA or ISA.
         return Drawing(self.gain * logits[..., 0], textures.clamp(0, 1) if self.clip_textures else textures)
 
 
@@ -172,7 +173,7 @@ QUICK = dict(
 
 def configure(given: dict[str, Any]) -> Config:
     """The settings of a run, from the flags that were given."""
-    preset = data.basics(given)
+    preset = data.basics(given)  # dataset, preset, source, size and slots
     dataset, model, paper = preset["dataset"], given.get("model", "disa"), preset["preset"] == "paper"
     if paper:
         preset |= PAPER.get(dataset, PAPER["clevrtex"])
@@ -193,12 +194,12 @@ def configure(given: dict[str, Any]) -> Config:
     cli.require_positive(config, "size", "slots", "dim", "iterations", "channels", "texture_channels", "stride",
                          "hidden", "reach", "decoder_channels", "texture_width", "decoder_depth", "steps",
                          "batch_size", "lr", "clip")
-    if config.size % 2**config.doublings or config.doublings > config.decoder_depth:
-        raise UserError(f"--size must halve {config.doublings} times (--doublings), and --decoder-depth be as large")
-    if config.texture_kernel % 2 == 0 or config.beta2 >= 1:
-        raise UserError("--texture-kernel must be odd, and --beta2 less than 1")
-    if not config.pixels and (config.mask_noise or config.edge_focus):
-        raise UserError("--pixels 0 draws whole images, so it needs --mask-noise 0 and --edge-focus 0")
+    cli.refuse(
+        (config.size % 2**config.doublings or config.doublings > config.decoder_depth,
+         f"--size must halve {config.doublings} times (--doublings), and --decoder-depth be as large"),
+        (config.texture_kernel % 2 == 0 or config.beta2 >= 1, "--texture-kernel must be odd, and --beta2 less than 1"),
+        (not config.pixels and (config.mask_noise or config.edge_focus),
+         "--pixels 0 draws whole images, so it needs --mask-noise 0 and --edge-focus 0"))
     data.enough_slots(config, given)
     return config
 
@@ -223,10 +224,8 @@ def build(c: Config) -> Model:
                 gain=c.gain, use_sobel=c.sobel, clip_textures=c.clip_textures)
 
 
-SCRIPT = commands.Script("disa.py", Config, configure, build)
-
 # ------------------------------------------------------------------------------------------------
-# Training
+# Looking at a model, during training and after it. `pixels` are uint8 images (B, 3, H, W).
 
 
 def first_noise(c: Config, image: Tensor, slot_noise: float = 0) -> Tensor:
@@ -237,6 +236,42 @@ def first_noise(c: Config, image: Tensor, slot_noise: float = 0) -> Tensor:
     return noise
 
 
+def encode(c: Config, model: Model, pixels: Tensor) -> tuple[Tensor, Slots]:
+    image = pixels.to(next(model.parameters()).device) / 255
+    return image, model.encode(image, first_noise(c, pixels).to(image.device))  # the same noise on any device
+
+
+def read(c: Config, model: Model, pixels: Tensor) -> metrics.Reading:
+    """What gets scored: the decoder's masks (B, K, H, W), the slots, and each image's squared error."""
+    image, slots = encode(c, model, pixels)
+    drawing = model.decode(slots)
+    error = (drawing.image - image.flatten(2).mT).square().mean(dim=(1, 2))  # (B,)
+    return metrics.Reading(drawing.masks.unflatten(2, (c.size, c.size)), slots.vectors, error)
+
+
+def score(run: commands.Trained, scenes: data.Scenes) -> dict[str, Any]:
+    repeats = 10 if run.config.model == "sa" or not run.config.learn_frames else 1  # D.1, for models that sample
+    scores = metrics.score(partial(read, run.config, run.model), scenes, repeats)
+    return metrics.describe(run, scenes, "decoder") | {"repeats": repeats} | scores
+
+
+@torch.no_grad()
+def draw(c: Config, model: Model, pixels: Tensor) -> Image.Image:
+    """For each image: itself, its reconstruction, the masks, and what each slot drew."""
+    image, slots = encode(c, model, pixels)
+    drawing, square = model.decode(slots), (c.size, c.size)
+    pictures = {"image": image.permute(0, 2, 3, 1), "reconstruction": drawing.image.unflatten(1, square)}
+    return figures.by_column(pictures | figures.slot_columns(drawing.textures.unflatten(2, square),
+                                                             drawing.masks.unflatten(2, square)))
+
+
+# With these parts, support/commands.py provides the flags, `eval` and `segment`.
+SCRIPT = commands.Script("disa.py", Config, configure, build, data.for_run, read, score)
+
+# ------------------------------------------------------------------------------------------------
+# Training
+
+
 def draw_batch(c: Config, image: Tensor, step: int) -> list[Tensor]:
     """Everything random in one step, for the whole batch, so that it may be cut into any pieces."""
     image, count, device = image / 255, len(image), image.device            # (B, 3, H, W)
@@ -245,6 +280,7 @@ def draw_batch(c: Config, image: Tensor, step: int) -> list[Tensor]:
         # Shifting the colours of two images in three makes the ground worth a slot of its own.
         shifted = torch.rand(count, 1, 1, 1, device=device) < 2 / 3
         image = (image + c.plain_noise * torch.rand(count, 3, 1, 1, device=device) * shifted).clamp(0, 1)
+    # Not in the paper: the code shakes the learned first slots, less and less over the warm-up.
     noise = first_noise(c, image, c.slot_noise * max(0, 1 - step / max(1, c.warmup)))
     if not c.pixels:
         return [image, noise]
@@ -299,17 +335,17 @@ def batch_centre(model: Model, image: Tensor, noise: Tensor, machine: Machine) -
 
 
 def train(c: Config) -> None:
-    machine = Machine(c)
-    run = Run(c, machine)
+    machine = Machine(c)   # the device, the precision, and this process's pieces of each batch
+    run = Run(c, machine)  # the folder: log, pictures and checkpoints
     scenes, validation, test = data.for_training(c)
     batches = data.Batches([scenes.images], c.batch_size, c.seed, machine)
     torch.manual_seed(c.seed)
     model = machine.place(build(c))
     optimisers = optimiser.build(model, c.lr, c.muon_lr, c.beta2)
     reconstruct = machine.prepare(Reconstruction(model), c.batch_size, draw_batch(c, batches(1)[0], 1))
-    run.restore(model, optimisers, scenes.fingerprint)
+    run.restore(model, optimisers, scenes.fingerprint)  # if the folder holds a checkpoint, go on from it
 
-    for step in run.steps():
+    for step in run.steps():  # each step seeds itself, so a resumed run draws the same noise
         # The schedule: a linear warm-up, times a slow decay (paper) or a cool-down (quick).
         rate = min(1, step / max(1, c.warmup), (c.steps + 1 - step) / max(1, c.cooldown))
         rate *= 0.5 ** (step / c.half_life) if c.half_life else 1
@@ -320,12 +356,15 @@ def train(c: Config) -> None:
         for cut, weight in machine.pieces():  # one piece, unless the batch is too large for the memory
             with machine.autocast():
                 reconstruction, vectors = reconstruct(*(part[cut] for part in batch))
-            mean = machine.mean(weight * vectors.detach().mean(dim=(0, 1))) if centre is None else centre
-            variance = variance_term(c, vectors, mean)
-            loss = reconstruction + strength * variance                     # Eq. 7
+            losses = {"reconstruction": reconstruction}
+            if c.variance:
+                mean = machine.mean(weight * vectors.detach().mean(dim=(0, 1))) if centre is None else centre
+                losses["variance"] = variance_term(c, vectors, mean)
+            # Eq. 7: L = L_rec + lambda Var(S^tex)
+            loss = reconstruction + strength * losses.get("variance", 0)
             machine.backward(weight * loss)
-            run.add(weight, loss=loss, reconstruction=reconstruction, **({"variance": variance} if c.variance else {}))
-        machine.clip(optimisers, c.clip)
+            run.add(weight, loss=loss, **losses)
+        machine.clip(optimisers, c.clip)  # D.1 gives the clip for ISA and DISA; the code clips SA too
         machine.step(optimisers, rate)
 
         run.log()
@@ -334,51 +373,14 @@ def train(c: Config) -> None:
         if run.time_to_save():
             run.save(draw(c, model, validation.images[:6]))
 
-    if run.writes:
-        reports.finish(run.folder, score(SCRIPT.finished(run), test))
+    SCRIPT.finish(run, test)
 
 
 # ------------------------------------------------------------------------------------------------
-# Using a trained model
+# The paper's experiments on a trained model
 
 
-def encode(c: Config, model: Model, pixels: Tensor) -> tuple[Tensor, Slots]:
-    image = pixels.to(next(model.parameters()).device) / 255
-    return image, model.encode(image, first_noise(c, pixels).to(image.device))  # the same noise on any device
-
-
-def read(c: Config, model: Model, pixels: Tensor) -> metrics.Reading:
-    image, slots = encode(c, model, pixels)
-    drawing = model.decode(slots)
-    error = (drawing.image - image.flatten(2).mT).square().mean(dim=(1, 2))
-    return metrics.Reading(drawing.masks.unflatten(2, (c.size, c.size)), slots.vectors, error)
-
-
-def score(run: commands.Trained, scenes: data.Scenes) -> dict[str, Any]:
-    repeats = 10 if run.config.model == "sa" or not run.config.learn_frames else 1  # D.1, for models that sample
-    scores = metrics.score(partial(read, run.config, run.model), scenes, repeats)
-    return metrics.describe(run, scenes, "decoder") | {"repeats": repeats} | scores
-
-
-@torch.no_grad()
-def draw(c: Config, model: Model, pixels: Tensor) -> Image.Image:
-    """For each image: itself, its reconstruction, the masks, and what each slot drew."""
-    image, slots = encode(c, model, pixels)
-    drawing, square = model.decode(slots), (c.size, c.size)
-    pictures = {"image": image.permute(0, 2, 3, 1), "reconstruction": drawing.image.unflatten(1, square)}
-    return figures.by_column(pictures | figures.slot_columns(drawing.textures.unflatten(2, square),
-                                                             drawing.masks.unflatten(2, square)))
-
-
-def evaluate(parser: cli.Parser) -> None:
-    """Score a run on its own test scenes, or on others."""
-    commands.add_data_flags(parser)
-    args = parser.parse_args()
-    run = SCRIPT.open(args)
-    reports.publish(args, score(run, data.for_run(run.config, args)))
-
-
-def probe(parser: cli.Parser) -> None:
+def probe(script: commands.Script, parser: cli.Parser) -> None:
     """Predict shape, colour and material from each half of a slot (Figure 3).
 
     If the halves have separated, the texture half knows the colour and is at chance on the shape.
@@ -386,7 +388,7 @@ def probe(parser: cli.Parser) -> None:
     commands.add_data_flags(parser)
     parser.add_argument("--scenes", type=cli.whole, metavar="N", help="to learn from; by default all (quick: 5000)")
     args = parser.parse_args()
-    run = SCRIPT.open(args)
+    run = script.open(args)
     c, test = run.config, data.for_run(run.config, args)
     if test.split != "all":
         scenes = data.for_run(c, args, "train")
@@ -455,13 +457,13 @@ def edits(model: ISA | DISA, slots: Slots) -> dict[str, Slots]:
 
 
 @torch.no_grad()
-def edit(parser: cli.Parser) -> None:
+def edit(script: commands.Script, parser: cli.Parser) -> None:
     """Swap textures and shapes, move and scale objects, and sample new ones: a picture and a GIF."""
     commands.add_data_flags(parser, draws=True)
     parser.add_argument("--scenes", type=cli.whole, nargs="+", metavar="N", help="by default the first four")
     args = parser.parse_args()
-    run = SCRIPT.open(args)
-    c, model, folder = run.config, run.model, args.out or args.run
+    run = script.open(args)
+    c, model, folder = run.config, run.model, commands.picture_folder(args)
     if isinstance(model, SA):
         raise UserError("sa's slots have no parts to edit; use a run of isa or disa")
     scenes = data.for_run(c, args)
@@ -483,13 +485,5 @@ def edit(parser: cli.Parser) -> None:
     print(folder / "edit.png", folder / "edit.gif", sep="\n")
 
 
-def segment_files(parser: cli.Parser) -> None:
-    """Find the objects in image files: an overlay, an id mask and the slots for each."""
-    segment.add_flags(parser)
-    args = parser.parse_args()
-    run = SCRIPT.open(args)
-    segment.segment(args, partial(read, run.config, run.model), run.config.size)
-
-
 if __name__ == "__main__":
-    commands.main(SCRIPT, train, {"eval": evaluate, "probe": probe, "edit": edit, "segment": segment_files})
+    commands.main(SCRIPT, train, probe=probe, edit=edit)

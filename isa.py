@@ -10,7 +10,8 @@ spread of the slot's own attention.
                               ^                            |                      ^
                               +------ position, scale -----+----------------------+
 
-    python disa.py --dataset tetrominoes --model isa
+    python isa.py                                         a one-minute demo of the invariance
+    python disa.py --dataset tetrominoes --model isa      the model, trained and scored
 
 Shapes:  B images   K slots   D numbers a slot   C channels   H hidden units   N feature positions
 Equation numbers are those of the DISA paper (Majellaro et al. 2025), section 2.2.
@@ -19,9 +20,24 @@ Equation numbers are those of the DISA paper (Majellaro et al. 2025), section 2.
 from functools import partial
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
-from slot_attention import EPSILON, Decoder, Drawing, Encoder, Slots, SlotUpdate, compete, float32, grid
+from slot_attention import (
+    EPSILON,
+    SA,
+    Decoder,
+    Drawing,
+    Encoder,
+    PixelDecoder,
+    Slots,
+    SlotUpdate,
+    compete,
+    float32,
+    grid,
+    pixel_error,
+)
+from support import demos, figures
 
 SMALLEST, LARGEST = 0.001, 2.0  # a scale is a divisor, and the image is 2 wide
 
@@ -139,3 +155,36 @@ class ISA(nn.Module):
         vector, slope = slots.vectors + self.decoder_code.bias, self.decoder_code.weight.T
         out = self.decoder(vector, slope, locate, where)                    # (B, K, P, 4)
         return Drawing(self.gain * out[..., 3], out[..., :3])
+
+
+# ------------------------------------------------------------------------------------------------
+# A demo: python isa.py
+
+
+def demo(fit: demos.Fit) -> Image.Image:
+    """Train SA and ISA for a minute, then slide a piece across the image and draw its slot's 16 numbers."""
+    images = demos.tetrominoes(pieces=1)
+    sa = SA(Encoder(3, 16, 35, stride=2), PixelDecoder(16, 32, 4, 35, 3, waves=0), dim=16, iterations=3, gain=3)
+    attention = InvariantSlotAttention(16, 18, 16, slots=2, iterations=3, hidden=32, reach=1, first_scale=0.6)
+    isa = ISA(Encoder(3, 16, 35, stride=2), attention, PixelDecoder(16, 32, 4, 35, 3, waves=0), dim=16, gain=3)
+    fit(sa, lambda image: pixel_error(sa, image, torch.randn(len(image), 2, 16)), images)
+    fit(isa, lambda image: pixel_error(isa, image, torch.zeros(len(image), 2, 16 + 4)), images)
+
+    top, left = images[0].sum(dim=0).nonzero().amin(dim=0).tolist()
+    moving = torch.stack([images[0].roll((shift - top, shift - left), dims=(1, 2)) for shift in range(2, 17, 2)])
+    rows = {"image": moving.permute(0, 2, 3, 1)}
+    for name, model, noise in ("SA", sa, torch.randn(1, 2, 16)), ("ISA", isa, torch.zeros(1, 2, 16 + 4)):
+        image = torch.cat([moving, images[:100]])  # the other pieces show how much a slot can vary
+        slots = model.encode(image, noise.expand(len(image), -1, -1))
+        weights = slots.attention / slots.attention.sum(dim=2, keepdim=True)             # (B, K, N)
+        on_piece = (weights @ image[..., ::2, ::2].amax(dim=1).flatten(1)[..., None]).argmax(dim=1, keepdim=True)
+        vectors, others = slots.vectors.take_along_dim(on_piece, dim=1)[:, 0].split([len(moving), 100])  # (B, D)
+        change = vectors.var(dim=0).sum().sqrt() / others.var(dim=0).sum().sqrt()
+        print(f"moving the piece changes {name}'s slot {change:.0%} as much as taking another scene does")
+        standardised = (vectors - others.mean(dim=0)) / others.std(dim=0)
+        rows[f"{name}'s slot"] = (0.5 + standardised / 4).view(-1, 4, 4, 1).expand(-1, -1, -1, 3)
+    return figures.sheet([list(row) for row in rows.values()], [], list(rows))
+
+
+if __name__ == "__main__":
+    demos.main("isa", demo, steps=1000)

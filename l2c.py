@@ -18,7 +18,7 @@ Shapes:  B images   K slots   D numbers a slot   N feature positions   T latent 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import pairwise
@@ -146,7 +146,7 @@ class Transformer(nn.Module):
         self.out = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, outputs))
 
     def forward(self, tokens: Tensor, slots: Tensor) -> Tensor:
-        x, slots = self.drop(tokens + self.places), self.read_slots(slots)  # (B, T, C)
+        x, slots = self.drop(tokens + self.places[: tokens.shape[1]]), self.read_slots(slots)  # (B, T, C), (B, K, C)
         for block in self.blocks:
             x = block(x, slots)
         return self.out(x).float()                                          # (B, T, outputs)
@@ -185,6 +185,9 @@ class Model(nn.Module):
     def __init__(self, encoder: SlotEncoder, diffusion: Diffusion, surrogate: Surrogate | None) -> None:
         super().__init__()
         self.encoder, self.diffusion, self.surrogate = encoder, diffusion, surrogate
+
+    def sample(self, slots: Tensor, shape: tuple[int, int, int]) -> Tensor:
+        return self.diffusion.sample(slots, shape)                          # latents (B, *shape)
 
 
 # ------------------------------------------------------------------------------------------------
@@ -254,44 +257,52 @@ QUICK = dict(
     steps=12_000, batch_size=16, lr=1.5e-3, beta2=0.99, muon_lr=2e-3, warmup=100, cooldown=6000, clip=1.0)
 
 
-def configure(given: dict[str, Any]) -> Config:
-    """The settings of a run, from the flags that were given."""
-    preset = data.basics(given)
+def latent_shape(c: Config) -> tuple[int, int, int]:
+    """The latents' channels and side, and the pixels along one cell."""
+    return (4, c.size // 8, 8) if c.space == "latent" else (48, c.size // 4, 4)
+
+
+def check(c: Config) -> None:
+    """Refuse settings with which the encoder or the transformer cannot be built."""
+    cli.require_positive(c, "size", "slots", "dim", "iterations", "backbone_width", "features", "stride", "width",
+                         "denoiser_width", "depth", "heads", "expansion", "prior_group", "steps", "batch_size",
+                         "lr", "clip")
+    multiple = math.lcm(latent_shape(c)[2], c.stride * (8 if c.backbone == "unet" else 1))  # a U-Net halves 3 times
+    cli.refuse(
+        (c.size % multiple, f"--size must be a multiple of {multiple} for this model"),
+        (c.backbone == "small" and c.stride > 2, "--stride must be 1 or 2 for the small backbone"),
+        (c.backbone == "unet" and c.backbone_width % 32, "--backbone-width must be a multiple of 32"),
+        (c.width % (2 * c.heads), "--width must be a multiple of twice --heads"),
+        (not c.prior_lowest < c.prior_highest <= LEVELS, "--prior-highest must be above --prior-lowest, up to 1000"),
+        (max(c.dropout, c.beta2) >= 1, "--dropout and --beta2 must be less than 1"))
+
+
+def preset_for(given: dict[str, Any]) -> dict[str, Any]:
+    preset = data.basics(given)  # dataset, preset, source, size and slots
     preset |= QUICK if preset["preset"] == "quick" else {"size": 128}
     if given.get("backbone") == "cnn" and preset["preset"] == "paper":
         preset["features"] = 384
+    return preset
+
+
+def configure(given: dict[str, Any]) -> Config:
+    """The settings of a run, from the flags that were given."""
+    preset = preset_for(given)
     if given.get("model") == "lsd":
         preset |= dict(recon=0.0, prior=0.0, reg=0.0, share_init=False)
 
     c: Config = cli.settle(Config, preset, given, durations=("warmup", "cooldown", "compose_start"))
-    cli.require_positive(c, "size", "slots", "dim", "iterations", "backbone_width", "features", "stride", "width",
-                         "denoiser_width", "depth", "heads", "expansion", "prior_group", "steps", "batch_size",
-                         "lr", "clip")
-    # A U-Net halves its input three times.
-    multiple = math.lcm(latent_shape(c)[2] * (8 if c.denoiser == "unet" else 1),
-                        c.stride * (8 if c.backbone == "unet" else 1))
-    denoiser_multiple = 32 if c.denoiser == "unet" else 2 * c.heads
-    for broken, message in [
+    check(c)
+    _, side, cell = latent_shape(c)
+    multiple = 32 if c.denoiser == "unet" else 2 * c.heads
+    cli.refuse(
         (c.batch_size % 2, "--batch-size must be even, as images come in pairs"),
-        (c.size % multiple, f"--size must be a multiple of {multiple} for this model"),
-        (c.backbone == "small" and c.stride > 2, "--stride must be 1 or 2 for the small backbone"),
-        (c.backbone == "unet" and c.backbone_width % 32, "--backbone-width must be a multiple of 32"),
-        (c.denoiser_width % denoiser_multiple, f"--denoiser-width must be a multiple of {denoiser_multiple}"),
-        (c.width % (2 * c.heads), "--width must be a multiple of twice --heads"),
+        (c.denoiser == "unet" and side % 8, f"--size must be a multiple of {8 * cell} for this model"),
+        (c.denoiser_width % multiple, f"--denoiser-width must be a multiple of {multiple}"),
         (c.model == "lsd" and (c.recon or c.prior or c.reg), "lsd has no surrogate, so no --recon, --prior or --reg"),
-        (c.model == "l2c" and not c.recon, "--recon 0 leaves the surrogate untrained; did you mean --model lsd?"),
-        (not c.prior_lowest < c.prior_highest <= LEVELS, "--prior-highest must be above --prior-lowest, up to 1000"),
-        (max(c.dropout, c.beta2) >= 1, "--dropout and --beta2 must be less than 1"),
-    ]:
-        if broken:
-            raise UserError(message)
+        (c.model == "l2c" and not c.recon, "--recon 0 leaves the surrogate untrained; did you mean --model lsd?"))
     data.enough_slots(c, given)
     return c
-
-
-def latent_shape(c: Config) -> tuple[int, int, int]:
-    """The latents' channels and side, and the pixels along one cell."""
-    return (4, c.size // 8, 8) if c.space == "latent" else (48, c.size // 4, 4)
 
 
 def build_encoder(c: Config) -> SlotEncoder:
@@ -307,18 +318,21 @@ def build_encoder(c: Config) -> SlotEncoder:
     return SlotEncoder(backbone, c.features, side, c.dim, c.iterations, c.implicit)
 
 
+def build_transformer(c: Config, width: int, outputs: int, dropout: float = 0) -> Transformer:
+    return Transformer(latent_shape(c)[1], outputs, c.dim, width, c.depth, c.heads,
+                       expansion=c.expansion, gated=c.gated, dropout=dropout, smooth=c.smooth_places)
+
+
+def build_surrogate(c: Config) -> Surrogate:
+    return Surrogate(build_transformer(c, c.width, latent_shape(c)[0], c.dropout), c.smooth_places)
+
+
 def build(c: Config) -> Model:
     channels, side, _ = latent_shape(c)
-    transformer = partial(Transformer, side, channels, c.dim,
-                          depth=c.depth, heads=c.heads, expansion=c.expansion, gated=c.gated, smooth=c.smooth_places)
     encoder, base = build_encoder(c), c.denoiser_width
     denoiser = (UNet(channels, channels, [base, 2 * base, 4 * base, 4 * base], side, c.dim) if c.denoiser == "unet"
-                else PatchDenoiser(transformer(base), channels))
-    surrogate = Surrogate(transformer(c.width, dropout=c.dropout), c.smooth_places) if c.model == "l2c" else None
-    return Model(encoder, Diffusion(denoiser, c.predict == "noise"), surrogate)
-
-
-SCRIPT = commands.Script("l2c.py", Config, configure, build)
+                else PatchDenoiser(build_transformer(c, base, channels), channels))
+    return Model(encoder, Diffusion(denoiser, c.predict == "noise"), build_surrogate(c) if c.model == "l2c" else None)
 
 
 @cache
@@ -358,6 +372,7 @@ def draw_batch(c: Config, pixels: Tensor, latents: Tensor) -> Batch:
     else:
         picks = torch.rand(count, 2 * c.slots, device=device).argsort(dim=1)[:, : c.slots]
     prior_t = torch.randint(c.prior_lowest, c.prior_highest, (count,), device=device)
+    # Eq. 6 would give each composite a level of its own. The code draws one for each GPU's share.
     prior_t = prior_t[torch.arange(count, device=device) // c.prior_group]
     parts = (pixels / 127.5 - 1, latents, slot_noise, torch.randint(LEVELS, (count,), device=device),
              torch.randn_like(latents), picks, prior_t, torch.randn_like(latents))
@@ -370,7 +385,7 @@ def partner(x: Tensor) -> Tensor:
 
 
 def mix(slots: Tensor, picks: Tensor) -> Tensor:
-    """Eq. 5: S^c = pi(S^1, S^2)."""
+    # Eq. 5: S^c = pi(S^1, S^2). Picks from 0 to K - 1 name an image's own slots, the others its partner's.
     return torch.cat([slots, partner(slots)], dim=1).take_along_dim(picks[..., None], dim=1)  # (B, K, D)
 
 
@@ -384,12 +399,12 @@ class Losses(nn.Module):
     def forward(self, *pairs: Tensor, compose: bool = True) -> dict[str, Tensor]:
         batch, model = Batch(*(part.flatten(0, 1) for part in pairs)), self.model
 
-        # The auto-encoding path (Eq. 1), through both decoders.
+        # Eq. 1: L_AE = d(x, D(E(x))). This is the auto-encoding path, through both decoders.
         slots, attention = model.encoder(batch.image, batch.slot_noise)     # (B, K, D), (B, K, N)
         losses = {"diffusion": model.diffusion.loss(batch.latents, batch.t, batch.noise, slots)}
         if model.surrogate is None:
             return losses
-        # Eq. 7: L_Recon = |D_psi(S) - x|^2
+        # Eq. 7: L_Recon = |D_psi(S) - x|^2, where x is the image's latents.
         losses["recon"] = F.mse_loss(model.surrogate(slots), batch.latents)
 
         # The composition path. The surrogate's weights are detached: if it could learn to tidy up a
@@ -432,6 +447,59 @@ class Losses(nn.Module):
 
 
 # ------------------------------------------------------------------------------------------------
+# Looking at a model, during training and after it. `pixels` are uint8 images (B, 3, H, W).
+
+
+def encode(c: Config, model: Model, pixels: Tensor, shared: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+    """The images in [0, 1], their slots, and their attention (B, K, side, side)."""
+    image = pixels.to(model.encoder.points.device) / 255
+    noise = torch.randn(1 if shared else len(image), c.slots, c.dim).to(image.device).expand(len(image), -1, -1)
+    slots, attention = model.encoder(2 * image - 1, noise)
+    return image, slots, attention.unflatten(2, (model.encoder.side, -1))
+
+
+def to_pixels(c: Config, latents: Tensor) -> Tensor:
+    """Images (B, 3, H, W) in [0, 1]."""
+    return (load_codec(c.space, c.vae, latents.device).decode(latents).float().clamp(-1, 1) + 1) / 2
+
+
+def sample(c: Config, model: Model, slots: Tensor) -> Tensor:
+    channels, side, _ = latent_shape(c)
+    return to_pixels(c, model.sample(slots, (channels, side, side)))
+
+
+def read(c: Config, model: Model, pixels: Tensor, reconstruct: bool = False) -> metrics.Reading:
+    """Neither decoder makes masks, so the encoder's last attention is what gets scored."""
+    image, slots, attention = encode(c, model, pixels)
+    if not (model.surrogate and reconstruct):
+        return metrics.Reading(attention, slots, None)
+    error = (to_pixels(c, model.surrogate(slots)) - image).square().mean(dim=(1, 2, 3))
+    return metrics.Reading(attention, slots, error)
+
+
+def score(run: commands.Trained, scenes: data.Scenes) -> dict[str, Any]:
+    scores = metrics.score(partial(read, run.config, run.model, reconstruct=True), scenes)
+    return metrics.describe(run, scenes, "attention") | scores
+
+
+@torch.no_grad()
+def draw(c: Config, model: Model, pixels: Tensor) -> Image.Image:
+    """For four images: both reconstructions, a composite, and what each slot attends to."""
+    image, slots, attention = encode(c, model, pixels[torch.arange(4) % len(pixels)], shared=True)
+    k = torch.arange(c.slots, device=slots.device)
+    mixed = mix(slots, (k + c.slots * (k % 2)).expand(4, -1))  # the even slots of each, the odd ones of its partner
+    pictures = {"image": image, "sampled": sample(c, model, slots)}
+    if model.surrogate:
+        pictures["surrogate"] = to_pixels(c, model.surrogate(slots))
+    pictures["composite"] = to_pixels(c, model.surrogate(mixed)) if model.surrogate else sample(c, model, mixed)
+    tiles = {name: picture.permute(0, 2, 3, 1) for name, picture in pictures.items()}
+    return figures.by_column(tiles | figures.slot_columns(tiles["image"][:, None], F.interpolate(attention, c.size)))
+
+
+# With these parts, support/commands.py provides the flags, `eval` and `segment`.
+SCRIPT = commands.Script("l2c.py", Config, configure, build, data.for_run, read, score)
+
+# ------------------------------------------------------------------------------------------------
 # Training
 
 
@@ -446,115 +514,79 @@ def cached_latents(scenes: data.Scenes, vae: VAE, device: torch.device) -> Tenso
     return torch.from_numpy(cached(name, vae.SHA256, blocks, len(scenes))["latents"])
 
 
-def train(c: Config) -> None:
-    machine = Machine(c)
-    run = Run(c, machine)
-    scenes, validation, test = data.for_training(c)
+def training_data(c: Config, scenes: data.Scenes, machine: Machine) -> Callable[[int], tuple[Tensor, Tensor]]:
+    """A function from the step to its batch: uint8 images (B, 3, H, W) and their latents (B, C, side, side)."""
     codec = load_codec(c.space, c.vae, machine.device)
     stored = [cached_latents(scenes, codec, machine.device)] if isinstance(codec, VAE) else []
     batches = data.Batches([scenes.images, *stored], c.batch_size, c.seed, machine)
 
-    def batch_of(step: int) -> Batch:
+    def batch_of(step: int) -> tuple[Tensor, Tensor]:
         pixels, *latents = batches(step)
-        return draw_batch(c, pixels, latents[0] if latents else codec.encode(pixels / 127.5 - 1))
+        return pixels, latents[0] if latents else codec.encode(pixels / 127.5 - 1)
 
+    return batch_of
+
+
+def schedule(c: Config, step: int) -> float:
+    """The learning rate, as a share of its peak: constant in the paper, and up, level and down in `quick`."""
+    return min(1, step / max(1, c.warmup), (c.steps + 1 - step) / max(1, c.cooldown))
+
+
+def total(c: Config, losses: dict[str, Tensor]) -> Tensor:
+    # Eq. 9: each loss times its lambda, which is the setting of the same name.
+    return torch.stack([getattr(c, name) * value for name, value in losses.items()]).sum()
+
+
+def save(c: Config, model: Model, run: Run, validation: data.Scenes) -> None:
+    """A checkpoint and a picture; and now and then, scores on the validation scenes."""
+    model.eval()
+    if run.time_to_validate():
+        run.validated(metrics.score(partial(read, c, model), validation.first(512)))
+    with run.machine.autocast():
+        run.save(draw(c, model, validation.images))
+    model.train()
+
+
+def train(c: Config) -> None:
+    machine = Machine(c)   # the device, the precision, and this process's pieces of each batch
+    run = Run(c, machine)  # the folder: log, pictures and checkpoints
+    scenes, validation, test = data.for_training(c)
+    batches, codec = training_data(c, scenes, machine), load_codec(c.space, c.vae, machine.device)
     torch.manual_seed(c.seed)
     model = machine.place(build(c))
     optimisers = optimiser.build(model, c.lr, c.muon_lr, c.beta2)
-    compute = machine.prepare(Losses(c, model, codec), c.batch_size // 2, list(batch_of(1)))
-    run.restore(model, optimisers, scenes.fingerprint)
+    compute = machine.prepare(Losses(c, model, codec), c.batch_size // 2, list(draw_batch(c, *batches(1))))
+    run.restore(model, optimisers, scenes.fingerprint)  # if the folder holds a checkpoint, go on from it
 
-    for step in run.steps():
-        # The schedule is constant in the paper.
-        rate = min(1, step / max(1, c.warmup), (c.steps + 1 - step) / max(1, c.cooldown))
-
-        batch = batch_of(step)
+    for step in run.steps():  # each step seeds itself, so a resumed run draws the same noise
+        batch = draw_batch(c, *batches(step))
         for cut, weight in machine.pieces():  # one piece, unless the batch is too large for the memory
             with machine.autocast():
                 losses = compute(*(part[cut] for part in batch), compose=step >= c.compose_start)
-            # Eq. 9: each loss times its lambda, which is the setting of the same name.
-            loss = torch.stack([getattr(c, name) * value for name, value in losses.items()]).sum()
+            loss = total(c, losses)
             machine.backward(weight * loss)
             run.add(weight, loss=loss, **losses)
         machine.clip(optimisers, c.clip)
-        machine.step(optimisers, rate)
+        machine.step(optimisers, schedule(c, step))
 
         run.log()
         if run.time_to_save():
-            model.eval()
-            if run.time_to_validate():
-                run.validated(metrics.score(partial(read, c, model, reconstruct=False), validation.first(512)))
-            with machine.autocast():
-                run.save(draw(c, model, validation.images))
-            model.train()
+            save(c, model, run, validation)
 
-    if run.writes:
-        reports.finish(run.folder, score(SCRIPT.finished(run), test))
+    SCRIPT.finish(run, test)
 
 
 # ------------------------------------------------------------------------------------------------
-# Using a trained model
+# The paper's experiments on a trained model
 
 
-def encode(c: Config, model: Model, pixels: Tensor, shared: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-    """The images in [0, 1], their slots, and their attention (B, K, side, side)."""
-    image = pixels.to(model.encoder.points.device) / 255
-    noise = torch.randn(1 if shared else len(image), c.slots, c.dim).to(image.device).expand(len(image), -1, -1)
-    slots, attention = model.encoder(2 * image - 1, noise)
-    return image, slots, attention.unflatten(2, (model.encoder.side, -1))
-
-
-def to_pixels(c: Config, latents: Tensor) -> Tensor:
-    return (load_codec(c.space, c.vae, latents.device).decode(latents).float().clamp(-1, 1) + 1) / 2
-
-
-def sample(c: Config, model: Model, slots: Tensor) -> Tensor:
-    channels, side, _ = latent_shape(c)
-    return to_pixels(c, model.diffusion.sample(slots, (channels, side, side)))
-
-
-def read(c: Config, model: Model, pixels: Tensor, reconstruct: bool = True) -> metrics.Reading:
-    """Neither decoder makes masks, so the encoder's last attention is what gets scored."""
-    image, slots, attention = encode(c, model, pixels)
-    if not (model.surrogate and reconstruct):
-        return metrics.Reading(attention, slots, None)
-    error = (to_pixels(c, model.surrogate(slots)) - image).square().mean(dim=(1, 2, 3))
-    return metrics.Reading(attention, slots, error)
-
-
-def score(run: commands.Trained, scenes: data.Scenes) -> dict[str, Any]:
-    return metrics.describe(run, scenes, "attention") | metrics.score(partial(read, run.config, run.model), scenes)
-
-
-@torch.no_grad()
-def draw(c: Config, model: Model, pixels: Tensor) -> Image.Image:
-    """For four images: both reconstructions, a composite, and what each slot attends to."""
-    image, slots, attention = encode(c, model, pixels[torch.arange(4) % len(pixels)], shared=True)
-    k = torch.arange(c.slots, device=slots.device)
-    mixed = mix(slots, (k + c.slots * (k % 2)).expand(4, -1))  # the even slots of each, the odd ones of its partner
-    pictures = {"image": image, "diffusion": sample(c, model, slots)}
-    if model.surrogate:
-        pictures["surrogate"] = to_pixels(c, model.surrogate(slots))
-    pictures["composite"] = to_pixels(c, model.surrogate(mixed)) if model.surrogate else sample(c, model, mixed)
-    tiles = {name: picture.permute(0, 2, 3, 1) for name, picture in pictures.items()}
-    return figures.by_column(tiles | figures.slot_columns(tiles["image"][:, None], F.interpolate(attention, c.size)))
-
-
-def evaluate(parser: cli.Parser) -> None:
-    """Score a run on its own test scenes, or on others."""
-    commands.add_data_flags(parser)
-    args = parser.parse_args()
-    run = SCRIPT.open(args)
-    reports.publish(args, score(run, data.for_run(run.config, args)))
-
-
-def probe(parser: cli.Parser) -> None:
+def probe(script: commands.Script, parser: cli.Parser) -> None:
     """Predict each object's position, shape and material from its slot (Table 4)."""
     commands.add_data_flags(parser)
     args = parser.parse_args()
-    run = SCRIPT.open(args)
+    run = script.open(args)
     scenes = data.for_run(run.config, args)
-    slots, known = metrics.objects(partial(read, run.config, run.model, reconstruct=False), scenes, one_to_one=True)
+    slots, known = metrics.objects(partial(read, run.config, run.model), scenes, one_to_one=True)
     # B.6 gives only the matching and the MLP. The rest follows LSD's code: the position is that in
     # the image, scaled to [-1, 1], and 83% of the held-out objects train the probe.
     labels: dict[str, Tensor] = {name: known[name] for name in ("shape", "material") if name in known}
@@ -570,7 +602,7 @@ def probe(parser: cli.Parser) -> None:
 
 
 @torch.no_grad()
-def compose(parser: cli.Parser) -> None:
+def compose(script: commands.Script, parser: cli.Parser) -> None:
     """Draw a scene from chosen slots of two others, A and B (Figure 4).
 
     The picture numbers the slots. With no choice given, B's largest object replaces A's.
@@ -583,7 +615,7 @@ def compose(parser: cli.Parser) -> None:
     parser.add_argument("--drop", nargs="+", default=[], help="slots of A to leave out", **numbers)
     parser.add_argument("--add", nargs="+", default=[], help="slots of B to put in", **numbers)
     args = parser.parse_args()
-    run = SCRIPT.open(args)
+    run = script.open(args)
     c, model = run.config, run.model
     pixels = (torch.cat([segment.model_input(segment.read_photo(path), c.size) for path in args.images]) if args.images
               else commands.pick_scenes(data.for_run(c, args), args.scenes))
@@ -604,18 +636,10 @@ def compose(parser: cli.Parser) -> None:
     parts = figures.cut_out(tiles[:, None], F.interpolate(attention, c.size))
     rows = [[tiles[i], drawn[i], *parts[i]] for i in (0, 1)] + [[torch.ones_like(composite), composite]]
     names = ["A", "B", " ".join(f"{'AB'[i]}{k}" for i, k in chosen)]
-    path = (args.out or args.run) / "compose.png"
+    path = commands.picture_folder(args) / "compose.png"
     figures.save(figures.sheet(rows, ["image", "from its slots", *(f"slot {k}" for k in range(c.slots))], names), path)
     print(f"{names[2]}: {path}")
 
 
-def segment_files(parser: cli.Parser) -> None:
-    """Find the objects in image files: an overlay, an id mask and the slots for each."""
-    segment.add_flags(parser)
-    args = parser.parse_args()
-    run = SCRIPT.open(args)
-    segment.segment(args, partial(read, run.config, run.model, reconstruct=False), run.config.size)
-
-
 if __name__ == "__main__":
-    commands.main(SCRIPT, train, {"eval": evaluate, "probe": probe, "compose": compose, "segment": segment_files})
+    commands.main(SCRIPT, train, probe=probe, compose=compose)

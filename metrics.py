@@ -19,7 +19,6 @@ Shapes:  B images   T true ids   K slots   D numbers a slot   H, W or P pixels  
 import statistics
 from collections.abc import Callable, Iterator
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +27,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from data import Scenes
-from support import UserError, cli, published, reports
+from support import UserError, cli, published, reports, shipped
 from support.commands import Trained
 
 # ------------------------------------------------------------------------------------------------
@@ -288,7 +287,7 @@ def markdown(runs: list[dict[str, Any]]) -> str:
 
 def main() -> None:
     parser = cli.Parser("metrics.py", "Print the papers' tables from your runs, with whatever `eval` saved in them.")
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="run folders")
+    parser.add_argument("runs", nargs="+", type=shipped.find, metavar="RUN", help="run folders")
     tables: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
     for result in reports.saved_results(parser.parse_args().runs):
         tables.setdefault(tuple(result[name] for name in reports.SCENES), []).append(result)

@@ -9,18 +9,22 @@ emerge because a slot is too small to hold a scene and just large enough to hold
                                |       ^           |
               sampled slots ---+       +-- 3 times-+
 
-    python disa.py --dataset tetrominoes --model sa
+    python slot_attention.py                              a one-minute demo of the competition
+    python disa.py --dataset tetrominoes --model sa       the model, trained and scored
 
 Shapes:  B images   K slots   D numbers a slot   C channels   N feature positions   P pixels
 Equation numbers are those of the DISA paper (Majellaro et al. 2025), section 2.1.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor, nn
+
+from support import demos, figures
 
 EPSILON = 1e-8  # keeps a slot that won no position from dividing by zero
 
@@ -46,8 +50,8 @@ def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
 
 def compete(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Who owns each position, and how each slot weighs the positions. All are (B, K, N)."""
-    # Eq. 1: softmax over the SLOTS, not the positions. This is the whole trick: a position's
-    # attention sums to one, so slots must compete to explain it.
+    # Eq. 1 (L2C's Eq. 2): softmax over the SLOTS, not the positions. This is the whole trick: a
+    # position's attention sums to one, so slots must compete to explain it.
     attention = logits.float().softmax(dim=1) + EPSILON
     # Eq. 2: a weighted mean rather than a sum, so a large object makes no larger update.
     return attention, attention / attention.sum(dim=2, keepdim=True)
@@ -94,6 +98,7 @@ class SlotAttention(nn.Module):
         def refine(slots: Tensor) -> tuple[Tensor, Tensor]:
             queries = self.query(slots) * slots.shape[-1] ** -0.5           # (B, K, D)
             attention, weights = compete(queries @ keys.mT)                 # (B, K, N)
+            # L2C's Eq. 3: S <- GRU(S, the weighted mean of the values)
             return self.update(slots, weights @ values), attention          # (B, K, D)
 
         # With the implicit gradient (Chang et al. 2022; L2C uses it) the slots count as a fixed
@@ -297,3 +302,34 @@ class SA(nn.Module):
         slope = self.decoder_code(torch.eye(2, device=origin.device)) - origin  # (2, D)
         out = self.decoder(slots.vectors + origin, slope, lambda points: points, where)  # (B, K, P, 4)
         return Drawing(self.gain * out[..., 3], out[..., :3])
+
+
+# ------------------------------------------------------------------------------------------------
+# A demo: python slot_attention.py
+
+
+def pixel_error(model: Any, image: Tensor, noise: Tensor) -> Tensor:
+    """The squared error of the reconstruction, on a sample of the pixels."""
+    where = torch.randint(image[0, 0].numel(), (len(image), 192))           # (B, P)
+    target = image.flatten(2).mT.take_along_dim(where[..., None], dim=1)    # (B, P, 3)
+    return F.mse_loss(model.decode(model.encode(image, noise), where).image, target)
+
+
+def demo(fit: demos.Fit) -> Image.Image:
+    """Train for a minute, then draw how four slots, one colour each, divide a scene round by round."""
+    images = demos.tetrominoes(pieces=3)
+    model = SA(Encoder(3, 32, 35, stride=2), PixelDecoder(64, 64, 4, 35, 3, waves=0), dim=64, iterations=3, gain=3)
+    fit(model, lambda image: pixel_error(model, image, torch.randn(len(image), 4, 64)), images)
+
+    image, noise = images[:4], torch.randn(4, 4, 64)
+    light = 0.25 + 0.75 * (image.amax(dim=1) > 0)[..., None]                # (B, H, W, 1): dims the ground
+    columns = {"image": image.permute(0, 2, 3, 1)}
+    for rounds in range(1, 6):  # the same weights serve every round, so there may be more than in training
+        model.attention.iterations = rounds
+        attention = F.interpolate(model.encode(image, noise).attention.unflatten(2, (18, 18)), 35, mode="bilinear")
+        columns[f"round {rounds}"] = light * (attention.permute(0, 2, 3, 1) @ figures.PALETTE[1:5])
+    return figures.by_column(columns)
+
+
+if __name__ == "__main__":
+    demos.main("slot_attention", demo, steps=2000)

@@ -8,7 +8,7 @@ from pickle import UnpicklingError
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from support import UserError
 from support.files import atomic
@@ -58,13 +58,19 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return state
 
 
+def weights_of(model: nn.Module) -> dict[str, Tensor]:
+    """All but the frozen weights, which come from a published model's own files."""
+    frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
+    return {name: value for name, value in model.state_dict().items() if name not in frozen}
+
+
 def load_weights(model: nn.Module, path: Path) -> dict[str, Any]:
     state = read_checkpoint(path)
-    ours, theirs = model.state_dict(), state["model"]
+    ours, theirs = weights_of(model), state["model"]
     for name in [*ours, *theirs]:
         if name not in ours or name not in theirs or ours[name].shape != theirs[name].shape:
             raise UserError(f"the weights in {path} belong to another architecture: they differ at {name}")
-    model.load_state_dict(theirs)
+    model.load_state_dict(theirs, strict=False)
     return state
 
 

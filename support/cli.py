@@ -47,12 +47,17 @@ def number(text: str) -> float:
     return float(text)
 
 
-def add_flags(parser: Parser, settings: type, only: tuple[str, ...] | None = None) -> None:
+def setting_names(settings: Any) -> list[str]:
+    """A dataclass's fields, less those that it inherits and lists as `unused`."""
+    return [field.name for field in dataclasses.fields(settings) if field.name not in getattr(settings, "unused", ())]
+
+
+def add_flags(parser: Parser, settings: type, only: tuple[str, ...] = ()) -> None:
     """A flag that is not given is absent from the result, so that a preset can fill it in."""
-    source = "".join(inspect.getsource(cls) for cls in settings.__mro__[:-1])
-    comments = dict(re.findall(r"^    (\w+): [^#\n]*# (.*)$", source, re.MULTILINE))
+    source = "".join(inspect.getsource(cls) for cls in settings.__mro__[-2::-1])
+    comments = dict(re.findall(r"^    (\w+): [^#\n]*(?:# type: \S+ +)?# (.*)$", source, re.MULTILINE))
     for name, kind in get_type_hints(settings).items():
-        if only is not None and name not in only:
+        if name not in setting_names(settings) or (only and name not in only):
             continue
         options: dict[str, Any]
         if kind is bool:
@@ -70,9 +75,16 @@ def require_positive(config: Any, *names: str) -> None:
             raise UserError(f"{flag(name)} must be more than 0")
 
 
+def refuse(*rules: tuple[Any, str]) -> None:
+    """Each rule is whether it is broken, and what to say then."""
+    for broken, message in rules:
+        if broken:
+            raise UserError(message)
+
+
 def settle(settings: Any, preset: dict[str, Any], given: dict[str, Any], durations: tuple[str, ...]) -> Any:
     """Defaults, then the preset, then the flags. `--steps` stretches the `durations` with it."""
-    config = settings(**preset)
+    config = settings(**{name: preset[name] for name in setting_names(settings) if name in preset})
     stretch = given.get("steps", config.steps) / config.steps
     stretched = {name: round(getattr(config, name) * stretch) for name in durations}
     return dataclasses.replace(config, **{**stretched, **given})

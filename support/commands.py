@@ -3,16 +3,15 @@
 import argparse
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from support import UserError, checkpoints, cli
+from support import UserError, checkpoints, cli, reports, segment, shipped
 from support.machine import choose_device
 from support.runs import MAY_CHANGE, Run
-
-Command = Callable[[cli.Parser], None]  # adds its own arguments to the parser, parses, and runs
 
 
 class Trained(NamedTuple):
@@ -30,6 +29,9 @@ class Script(NamedTuple):
     settings: type
     configure: Callable[[dict[str, Any]], Any]
     build: Callable[[Any], nn.Module]
+    scenes: Callable[[Any, argparse.Namespace], Any]  # (config, arguments) -> the scenes to work on
+    read: Callable[[Any, Any, Tensor], Any]  # (config, model, pixels) -> masks and slots
+    score: Callable[[Trained, Any], dict[str, Any]]  # (run, scenes) -> results
 
     def changes(self, config: Any) -> list[str]:
         """The flags that turn the preset into this recipe."""
@@ -46,8 +48,11 @@ class Script(NamedTuple):
         ]
         return [*flags, f"--init {Path(config.init).name}"] if config.init else flags
 
-    def finished(self, run: Run) -> Trained:
-        return Trained(run.config, run.model.eval(), run.step, run.fingerprint, self.changes(run.config))
+    def finish(self, run: Run, scenes: Any) -> None:
+        """Score the run that has just ended."""
+        if run.writes:
+            trained = Trained(run.config, run.model.eval(), run.step, run.fingerprint, self.changes(run.config))
+            reports.finish(run.folder, self.score(trained, scenes))
 
     def open(self, args: argparse.Namespace) -> Trained:
         """The run's model on the device, in float32, so that every machine gets the same masks."""
@@ -70,17 +75,39 @@ class Script(NamedTuple):
         return Trained(config, model.eval(), state["step"], state["fingerprint"], changes)
 
 
-def main(script: Script, train: Callable[[Any], None], commands: dict[str, Command]) -> None:
+Command = Callable[[Script, cli.Parser], None]  # adds its own arguments to the parser, parses, and runs
+
+
+def evaluate(script: Script, parser: cli.Parser) -> None:
+    """Score a run on its own test scenes, or on others."""
+    add_data_flags(parser)
+    args = parser.parse_args()
+    run = script.open(args)
+    reports.publish(args, script.score(run, script.scenes(run.config, args)))
+
+
+def segment_files(script: Script, parser: cli.Parser) -> None:
+    """Find the objects in image files: an overlay, an id mask and the slots for each."""
+    parser.add_argument("images", nargs="+", type=Path, metavar="IMAGE", help="image files, of any size")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="by default RUN/segments")
+    args = parser.parse_args()
+    run = script.open(args)
+    read = partial(script.read, run.config, run.model)
+    segment.segment(args.images, args.out or shipped.outputs(args.run) / "segments", read, run.config.size)
+
+
+def main(script: Script, train: Callable[[Any], None], **own: Command) -> None:
     """`script COMMAND RUN ...` uses a trained run, and `script --flags` trains one."""
+    commands = {"eval": evaluate, **own, "segment": segment_files}
     with cli.plain_errors():
         if (name := "".join(sys.argv[1:2])) in commands:
             del sys.argv[1]
             parser = cli.Parser(f"{script.name} {name}", commands[name].__doc__)
-            parser.add_argument("run", type=Path, metavar="RUN", help="a run folder")
+            parser.add_argument("run", type=shipped.find, metavar="RUN", help="a run folder, or pretrained/NAME")
             parser.add_argument("--best", action="store_true", help="use the weights of the best validation FG-ARI")
             parser.add_argument("--slots", type=cli.whole, metavar="N", help="for models that sample their slots")
             cli.add_flags(parser, script.settings, only=("device", "vae"))
-            commands[name](parser)
+            commands[name](script, parser)
             return
         lines = ["Train a model, or resume its run. Other commands, each with its own --help:\n"]
         lines += [f"{key + ' RUN':13}{(command.__doc__ or '').splitlines()[0]}" for key, command in commands.items()]
@@ -102,6 +129,10 @@ def add_data_flags(parser: cli.Parser, draws: bool = False) -> None:
         parser.add_argument("--out", type=Path, metavar="DIR", help="by default the run folder")
     else:
         parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def picture_folder(args: argparse.Namespace) -> Path:
+    return args.out or shipped.outputs(args.run)
 
 
 def pick_scenes(scenes: Any, numbers: list[int]) -> Tensor:

@@ -1,5 +1,6 @@
 """Pictures and curves, drawn with Pillow. A tile is a tensor (H, W, 3) in [0, 1]."""
 
+import io
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -96,6 +97,8 @@ def save_loop(pages: Sequence[Image.Image], path: Path) -> None:
         pages[0].save(file, "GIF", save_all=True, append_images=[*pages[1:], *pages[::-1]], duration=80, loop=0)
 
 
-def save(page: Image.Image, path: Path) -> None:
-    with atomic(path) as file:
-        page.save(file, "PNG")
+def save(page: Image.Image, *paths: Path) -> None:
+    page.save(encoded := io.BytesIO(), "PNG")
+    for path in paths:
+        with atomic(path) as file:
+            file.write(encoded.getbuffer())

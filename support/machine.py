@@ -8,7 +8,7 @@ import atexit
 import ctypes
 import os
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
@@ -94,10 +94,11 @@ class Machine:
     def place(self, model: M) -> M:
         return model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def prepare(self, model: nn.Module, units: int, batch: list[Tensor]) -> nn.Module:
+    def prepare(self, model: nn.Module, units: int, batch: list[Tensor], some_idle: bool = False) -> nn.Module:
         """The module to call in a step. Also decides how to cut batches of `units` images (or pairs).
 
         The model is tried on the first unit of `batch`, to measure what it keeps for the backward pass.
+        `some_idle` says that a step may leave some weights without a gradient.
         """
         if units < self.world:
             raise UserError(f"--batch-size is too small to share among {self.world} processes")
@@ -105,7 +106,7 @@ class Machine:
         for parameter in learned:  # outside CUDA graphs' memory, which each replay overwrites
             parameter.grad = torch.zeros_like(parameter)
         share = -(-units // self.world)
-        count = self.accumulate or self.count_pieces(share, learned, lambda: model(*(part[:1] for part in batch)))
+        count = self.accumulate or self.count_pieces(share, model, batch)
         count = min(int(self.largest(count)), units // self.world)
         edges = [units * (self.rank * count + i) // (self.world * count) for i in range(count + 1)]
         self.units, self.cuts = units, [slice(a, b) for a, b in pairwise(edges)]
@@ -117,12 +118,17 @@ class Machine:
         if self.compile:
             self.wrapped = torch.compile(model, dynamic=False, mode="reduce-overhead" if self.cuda else None)
         if self.world > 1:
-            self.wrapped = DistributedDataParallel(self.wrapped, broadcast_buffers=False)
+            self.wrapped = DistributedDataParallel(
+                self.wrapped, broadcast_buffers=False, find_unused_parameters=some_idle
+            )
         return self.wrapped
 
-    def count_pieces(self, share: int, learned: list[nn.Parameter], try_one: Callable[[], Any]) -> int:
+    def count_pieces(self, share: int, model: nn.Module, batch: list[Tensor]) -> int:
+        if share == 1:
+            return 1
         kept: dict[int, Tensor] = {}
-        shapes = {shape for p in learned for shape in (p.shape, p.shape[::-1])}  # weights don't grow with the batch
+        # Weights are kept too, but do not grow with the batch.
+        shapes = {shape for p in model.parameters() for shape in (p.shape, p.shape[::-1])}
 
         def count(tensor: Tensor) -> Tensor:
             if tensor.shape not in shapes:
@@ -130,7 +136,7 @@ class Machine:
             return tensor.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor), self.autocast():
-            try_one()
+            model(*(part[:1] for part in batch))
         each = sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
         kept.clear()
         room = CPU_BYTES
@@ -138,7 +144,8 @@ class Machine:
             # Still to come for each weight: Adam's two moments, a half-precision copy, one piece's gradient,
             # and DDP's copy of it. Half of the rest is left for the backward pass and for CUDA graphs.
             per_weight = 8 + 2 + 4 + 4 * (self.world > 1)
-            room = (self.free_bytes() - per_weight * sum(p.numel() for p in learned)) // 2
+            to_come = sum(p.numel() * (per_weight if p.requires_grad else 2) for p in model.parameters())
+            room = (self.free_bytes() - to_come) // 2
         return next((n for n in range(1, share) if share % n == 0 and each * share // n <= room), share)
 
     def pieces(self) -> Iterator[tuple[slice, float]]:
@@ -163,6 +170,9 @@ class Machine:
         value = torch.tensor(float(number))
         dist.all_reduce(value, dist.ReduceOp.MAX)
         return value.item()
+
+    def wait_for_all(self) -> None:
+        self.largest(0)
 
     def backward(self, loss: Tensor) -> None:
         self.scaler.scale(loss).backward()

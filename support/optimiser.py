@@ -59,6 +59,8 @@ def build(model: nn.Module, lr: float, muon_lr: float, beta2: float) -> list[tor
             continue
         rows, columns = sorted((len(weight), weight[0].numel()))
         if muon_lr and name.endswith("weight") and rows >= 16:
+            # Matrices of like size share a batch, so little is padding. Checkpoints hold the momentum
+            # batch by batch, so unfinished runs depend on these two numbers.
             matrices.setdefault((-(-rows // 32), -(-columns // 160)), []).append(weight)
         else:
             rest.append(weight)

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from support import UserError
+from support import UserError, shipped
 from support.cache import short_hash
 from support.checkpoints import read_json
 from support.cli import note
@@ -48,7 +48,7 @@ def publish(args: argparse.Namespace, results: dict[str, Any]) -> None:
         args.slots and f"{args.slots}slots",
         args.best and "best",
     ]
-    path = args.run / "evaluations" / ("-".join(filter(None, parts)) + ".json")
+    path = shipped.outputs(args.run) / "evaluations" / ("-".join(filter(None, parts)) + ".json")
     try:
         write_json(path, results)
     except OSError as error:  # someone else's run can still be scored
@@ -67,7 +67,7 @@ def saved_results(folders: list[Path]) -> list[dict[str, Any]]:
             continue
         if not folder.exists():
             raise UserError(f"{folder} does not exist")
-        files = [*sorted(folder.glob("evaluations/eval-*.json")), *folder.glob("results.json")]
+        files = [*sorted(shipped.outputs(folder).glob("evaluations/eval-*.json")), *folder.glob("results.json")]
         if not files:
             note(f"{folder} has no results yet, and is left out")
         for file in files:

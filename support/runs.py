@@ -25,9 +25,9 @@ from PIL import Image
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from support import UserError, figures
-from support.checkpoints import load_weights, read_config, write_checkpoint
-from support.cli import flag, note
+from support import UserError, figures, shipped
+from support.checkpoints import load_weights, read_config, weights_of, write_checkpoint
+from support.cli import flag, note, setting_names
 from support.files import atomic, write_json
 from support.machine import Machine, MachineSettings
 
@@ -36,17 +36,24 @@ VALIDATIONS = 20  # in a run, evenly spaced
 
 
 def folder_of(config: Any) -> Path:
-    return Path(config.out or f"runs/{config.model}-{config.dataset}-{config.preset}-seed{config.seed}")
+    return Path(config.out or f"runs/{config.model}-{config.dataset}-{config.preset}-seed{config.seed}").expanduser()
 
 
 class Run:
     """The bookkeeping around a training loop. Of several processes, only the first writes."""
 
+    # Known from `restore` on:
+    model: nn.Module
+    optimisers: list[torch.optim.Optimizer]
+    fingerprint: str  # of the training images
+    bar: tqdm  # from `steps` on
+
     def __init__(self, config: Any, machine: Machine) -> None:
         """Claim the folder, and refuse it if it holds another recipe, before any slow work."""
         self.config, self.machine, self.folder = config, machine, folder_of(config)
         self.writes = machine.rank == 0
-        self.step, self.stop, self.seconds = 0, 0, 0.0
+        self.step, self.saved_step, self.stop = 0, 0, 0  # `stop` is the number of a signal that has come
+        self.seconds, self.began, self.next_save, self.pause = 0.0, 0.0, 0.0, 20.0
         self.rows: list[dict[str, float]] = []
         self.sums: dict[str, Tensor] = {}
         if not self.writes:
@@ -84,7 +91,7 @@ class Run:
     def restore(self, model: nn.Module, optimisers: list[torch.optim.Optimizer], fingerprint: str) -> None:
         """Continue from the folder's checkpoint, or start the folder."""
         self.model, self.optimisers, self.fingerprint = model, optimisers, fingerprint
-        self.machine.largest(0)  # wait until the first process has accepted the folder
+        self.machine.wait_for_all()  # until the first process has accepted the folder
         if (self.folder / "checkpoint.pt").exists():
             state = load_weights(model, self.folder / "checkpoint.pt")
             if state["fingerprint"] != fingerprint:
@@ -100,7 +107,7 @@ class Run:
             if self.writes:
                 note(f"resuming at step {self.step:,}" if self.step < self.config.steps else "this run has finished")
         elif self.config.init:
-            load_weights(model, Path(self.config.init) / "checkpoint.pt")
+            load_weights(model, shipped.find(self.config.init) / "checkpoint.pt")
         self.saved_step = self.step
         if self.writes:
             paths = {
@@ -108,7 +115,8 @@ class Run:
                 for name in ("data", "vae")
                 if (path := getattr(self.config, name, ""))
             }
-            write_json(self.folder / "config.json", dataclasses.asdict(self.config) | paths)
+            settings = {name: getattr(self.config, name) for name in setting_names(self.config)}
+            write_json(self.folder / "config.json", settings | paths)
 
     def steps(self) -> Iterator[int]:
         """The steps still to do, counted from 1. Ctrl-C and SIGTERM wait for the step and its save."""
@@ -118,7 +126,7 @@ class Run:
 
         before = {number: signal.signal(number, ask_to_stop) for number in (signal.SIGINT, signal.SIGTERM)}
         self.began = time.monotonic() - self.seconds
-        self.next_save, self.pause = time.monotonic() + 20, 20.0
+        self.next_save = time.monotonic() + self.pause
         self.bar = tqdm(
             total=self.config.steps,
             initial=self.step,
@@ -140,7 +148,7 @@ class Run:
                         self.save()
                         self.bar.close()
                         note(f"stopped and saved at step {self.step:,}; the same command resumes")
-                    self.machine.largest(0)
+                    self.machine.wait_for_all()
                     sys.exit(128 + number)
         finally:
             self.bar.close()
@@ -152,9 +160,10 @@ class Run:
         for name, loss in losses.items():
             self.sums[name] = self.sums.get(name, 0) + weight * loss.detach()
 
-    def log(self) -> None:
-        """Every so many steps, read the mean losses into a row of the log."""
-        if self.step % min(100, max(1, self.config.steps // 200)) and not self.time_to_validate(anywhere=True):
+    def log(self, now: bool = False) -> None:
+        """Every so many steps, or `now`, read the mean losses into a row of the log."""
+        every = min(100, max(1, self.config.steps // 200))
+        if self.step % every and not (now or self.time_to_validate(anywhere=True)):
             return
         count = self.step - (self.rows[-1]["step"] if self.rows else 0)
         means = dict(
@@ -189,16 +198,15 @@ class Run:
         if self.rows[-1].get("val_fg_ari", -math.inf) > best:
             write_checkpoint(
                 self.folder / "best.pt",
-                {"step": self.step, "fingerprint": self.fingerprint, "model": self.model.state_dict()},
+                {"step": self.step, "fingerprint": self.fingerprint, "model": weights_of(self.model)},
             )
 
     def save(self, picture: Image.Image | None = None) -> None:
-        weights = self.model.state_dict()
+        weights = weights_of(self.model)
         self.require_finite(sum(value.sum().item() for value in [*weights.values(), *self.sums.values()]))
         self.require_finite(sum(value for row in self.rows[-1:] for value in row.values()))
         if picture:
-            figures.save(picture, self.folder / "latest.png")
-            figures.save(picture, self.folder / "pictures" / f"step-{self.step:06d}.png")
+            figures.save(picture, self.folder / "latest.png", self.folder / "pictures" / f"step-{self.step:06d}.png")
         if self.rows:
             figures.save(figures.curves(self.rows), self.folder / "curves.png")
             text = io.StringIO()

@@ -1,6 +1,5 @@
 """The `segment` command: masks for anyone's image files, at each file's own size."""
 
-import argparse
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,8 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from support import archives, cli, figures, images
+from support import archives, figures, images
 from support.files import atomic
-
-
-def add_flags(parser: cli.Parser) -> None:
-    parser.add_argument("images", nargs="+", type=Path, metavar="IMAGE", help="image files, of any size")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="by default RUN/segments")
 
 
 def read_photo(path: Path) -> Image.Image:
@@ -41,16 +35,15 @@ def enlarged_ids(masks: Tensor, height: int, width: int) -> Tensor:
 
 
 @torch.no_grad()
-def segment(args: argparse.Namespace, read: Callable[[Tensor], Any], size: int) -> None:
-    folder, stems = args.out or args.run / "segments", [path.stem.lower() for path in args.images]
-    for index, path in enumerate(args.images):
+def segment(paths: list[Path], folder: Path, read: Callable[[Tensor], Any], size: int) -> None:
+    stems = [path.stem.lower() for path in paths]
+    palette = figures.picture(figures.coloured(torch.arange(1, 257)[None])).tobytes()
+    for index, path in enumerate(paths):
         photo = read_photo(path)
         torch.manual_seed(0)
         reading = read(model_input(photo, size))
         ids = Image.fromarray(enlarged_ids(reading.masks[0], photo.height, photo.width).numpy())
-        ids.putpalette(
-            figures.picture(figures.coloured(torch.arange(1, 257)[None])).tobytes()
-        )  # the index stays the slot's number
+        ids.putpalette(palette)  # the index stays the slot's number
         name = path.stem if stems.count(stems[index]) == 1 else f"{path.stem}-{index + 1}"
         figures.save(ids, folder / f"{name}-ids.png")
         figures.save(Image.blend(photo, ids.convert("RGB"), 0.5), folder / f"{name}-overlay.png")

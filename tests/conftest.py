@@ -38,6 +38,14 @@ def vae_file():
 
 
 @pytest.fixture(scope="session")
+def dino_folder():
+    found = list(REAL_CACHE.parent.glob("huggingface/hub/models--facebook--dinov2-small/snapshots/*/*.safetensors"))
+    if not found:
+        pytest.skip("DINOv2 has not been downloaded")
+    return found[0].parent
+
+
+@pytest.fixture(scope="session")
 def records(tmp_path_factory):
     """24 generated scenes in the official Tetrominoes format."""
     return write_tetrominoes(tmp_path_factory.mktemp("a folder") / "tetrominoes.tfrecords", 24)

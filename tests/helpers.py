@@ -21,9 +21,9 @@ ROOT = Path(__file__).resolve().parents[1]
 
 def command(*words):
     """Run a script as its command line would, in this process. Returns what it printed."""
-    out = io.StringIO()
+    out, script = io.StringIO(), words[0].replace("extras.", "extras/").removesuffix(".py") + ".py"
     with mock.patch.object(sys, "argv", [str(word) for word in words]), contextlib.redirect_stdout(out):
-        runpy.run_path(str(ROOT / words[0]), run_name="__main__")
+        runpy.run_path(str(ROOT / script), run_name="__main__")
     return out.getvalue()
 
 
@@ -43,7 +43,7 @@ def start(script, *words, launcher=(), **options):
         text=True,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)},
         **options,
     )
 
