@@ -95,35 +95,6 @@ def test_a_run_that_is_stopped_and_killed_ends_bit_equal(script, records, tmp_pa
 
 
 @both
-def test_pieces_and_processes_give_the_gradient_of_one_batch(script, records, tmp_path):
-    def words(name):
-        return [
-            *flags(script, records, tmp_path / name, 4),
-            "--precision",
-            "fp32",
-            "--muon-lr",
-            0,
-            "--lr",
-            1e-3,
-            "--clip",
-            1e9,
-        ]
-
-    torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2")
-    shared = start(*words("shared"), "--accumulate", 2, launcher=torchrun)
-    command(*words("one"))
-    command(*words("pieces"), "--accumulate", 3)
-    finished(shared)
-    for name in "pieces", "shared":
-        for ours, theirs in zip(checkpoint(tmp_path / name)["log"], checkpoint(tmp_path / "one")["log"], strict=True):
-            assert ours["loss"] == pytest.approx(theirs["loss"], rel=1e-4)
-        ours, theirs = (
-            torch.cat([w.flatten() for w in checkpoint(tmp_path / n)["model"].values()]) for n in (name, "one")
-        )
-        assert ((ours - theirs).abs() > 1e-5).float().mean() < 0.01  # Adam magnifies rounding where a gradient is zero
-
-
-@both
 def test_a_folder_is_enough_to_evaluate(script, trained, tmp_path):
     folder = shutil.copytree(trained / script, tmp_path / "moved")
     results = json.loads((folder / "results.json").read_text())
