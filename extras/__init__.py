@@ -1,0 +1,1 @@
+"""The rest of Learning to Compose: its SLATE+ baseline, and its variant for real photos."""

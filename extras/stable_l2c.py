@@ -1,0 +1,224 @@
+"""Learning to Compose on real photos (Jung et al. 2024, appendix B.7).
+
+Photos are too varied to learn both seeing and drawing from a few thousand of them. So the encoder's
+backbone is a frozen DINOv2, and the denoiser is Stable Diffusion, which reads slots where it used to
+read words. Only its key and value maps for those words are tuned. Read l2c.py first: Slot Attention,
+the surrogate and the four losses are those. What is new is that they train in turn.
+
+    phase   steps     losses      what learns
+      1     200,000   L_Diff      Slot Attention, the map from slots to words, the keys and values
+      2     140,000   L_Recon     the surrogate alone, on slots that now stand still
+      3     100,000   all four    all of these
+
+    pip install -e ".[stable]"
+    python -m extras.stable_l2c --dataset bdd100k --data BDD100K
+    python -m extras.stable_l2c --dataset folder --data photos/ --model stable-lsd    phase 1 alone
+
+Shapes:  B images   K slots   D numbers a slot   C channels   H, W pixels
+"""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import data
+import l2c
+from diffusion_decoder import LEVELS, Diffusion, as_image
+from support import UserError, cli, commands, optimiser
+from support.machine import Machine
+from support.runs import Run
+
+# ------------------------------------------------------------------------------------------------
+# The two published models. Their frozen weights stay out of checkpoints, and neither has dropout.
+
+
+def published(kind: Any, name: str, flag: str, **options: Any) -> Any:
+    """From the Hugging Face hub or from a folder."""
+    try:
+        return kind.from_pretrained(name, **options)
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise UserError(f"{name} could not be loaded; name a folder that holds it with {flag} ({reason})") from None
+
+
+class Dino(nn.Module):
+    """DINOv2 (Oquab et al. 2023) as a backbone: one feature for each patch of 14 x 14 pixels."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, name: str, side: int) -> None:
+        from transformers import AutoConfig, Dinov2Model
+
+        super().__init__()
+        if (kind := published(AutoConfig, name, "--dino", trust_remote_code=False).model_type) != "dinov2":
+            raise UserError(f"--dino {name} is a model of the kind {kind}, not dinov2")
+        self.vit = published(Dinov2Model, name, "--dino", use_safetensors=True, dtype=torch.float32)
+        self.vit.requires_grad_(False)
+        self.side, self.channels = side, self.vit.config.hidden_size
+        # It was trained on colours that were standardised by ImageNet's.
+        self.register_buffer("mean", torch.tensor([0.485, 0.456, 0.406])[:, None, None], persistent=False)
+        self.register_buffer("deviation", torch.tensor([0.229, 0.224, 0.225])[:, None, None], persistent=False)
+
+    def forward(self, image: Tensor) -> Tensor:
+        """Images (B, 3, H, W) in [-1, 1] are resized so that there are side x side patches."""
+        image = F.interpolate((image + 1) / 2, self.side * self.vit.config.patch_size, mode="bilinear", antialias=True)
+        tokens = self.vit((image - self.mean) / self.deviation).last_hidden_state  # (B, 1 + side^2, C)
+        return as_image(tokens[:, 1:], self.side)  # the first token stands for the whole image
+
+
+class StableDenoiser(nn.Module):
+    """Stable Diffusion's U-Net, as the `denoiser(noisy, t, slots)` of diffusion_decoder.py: it names the noise."""
+
+    alpha_bar: Tensor
+
+    def __init__(self, name: str, dim: int, tune: bool) -> None:
+        from diffusers import DDPMScheduler, UNet2DConditionModel
+
+        super().__init__()
+        # The U-Net knows only the noise levels that it was trained on, and they are not L2C's.
+        schedule = published(DDPMScheduler, name, "--stable-diffusion", subfolder="scheduler")
+        self.register_buffer("alpha_bar", schedule.alphas_cumprod, persistent=False)
+        self.predicts = schedule.config.prediction_type
+        self.unet = published(UNet2DConditionModel, name, "--stable-diffusion", subfolder="unet",
+                              use_safetensors=True, low_cpu_mem_usage=False)
+        if (len(self.alpha_bar) != LEVELS or self.predicts not in ("epsilon", "v_prediction")
+                or self.unet.config.in_channels != 4 or self.unet.config.addition_embed_type):
+            raise UserError(f"--stable-diffusion {name} is not a text-to-image model of version 1 or 2")
+        # B.7, after Kumari et al. 2023: `attn2` is the cross-attention, and only its keys and values learn.
+        for key, weight in self.unet.named_parameters():
+            weight.requires_grad_(tune and key.endswith(("attn2.to_k.weight", "attn2.to_v.weight")))
+        self.as_words = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, self.unet.config.cross_attention_dim))
+
+    def forward(self, noisy: Tensor, t: Tensor, slots: Tensor) -> Tensor:
+        guess = self.unet(noisy, t, encoder_hidden_states=self.as_words(slots)).sample.float()
+        if self.predicts == "epsilon":
+            return guess
+        # Version 2 may name v = signal noise - sigma clean. As noisy = signal clean + sigma noise,
+        # and signal^2 + sigma^2 = 1, the noise is signal v + sigma noisy.
+        alpha_bar = self.alpha_bar[t][:, None, None, None]
+        return alpha_bar.sqrt() * guess + (1 - alpha_bar).sqrt() * noisy
+
+
+# ------------------------------------------------------------------------------------------------
+# Settings
+
+
+@dataclass
+class Config(l2c.Config):
+    """B.7 gives only the models and the phases. Sizes are those of Stable-LSD's code, and the rest is L2C's."""
+
+    dataset: str = "bdd100k"    # one of those that `python data.py --help` lists
+    model: Literal["stable-l2c", "stable-lsd"] = "stable-l2c"  # type: ignore[assignment]  # stable-lsd: phase 1 alone
+    dino: str = "facebook/dinov2-base"  # a name on the Hugging Face hub, or a folder
+    stable_diffusion: str = "stable-diffusion-v1-5/stable-diffusion-v1-5"  # the same; version 1 or 2
+    tune_keys: bool = True      # off: all of Stable Diffusion stays frozen, as in Stable-LSD
+    size: int = 256             # the side of an image
+    stride: int = 8             # pixels from one feature to the next
+    dim: int = 768              # D
+    iterations: int = 5         # of slot attention
+    steps: int = 440_000        # of all phases together; also stretches each, the warm-up and the cool-down
+    first_phase: int = 200_000  # steps of auto-encoding
+    second_phase: int = 140_000  # steps of the surrogate alone
+
+    unused = ("backbone", "backbone_width", "features", "space", "denoiser", "denoiser_width", "predict",
+              "compose_start")
+
+
+# Ours: small enough to try on a laptop, apart from Stable Diffusion itself. It has not been tuned.
+QUICK = dict(dino="facebook/dinov2-small", size=128, dim=192, width=128, depth=2, heads=4, dropout=0.0,
+             smooth_places=True, prior_group=1, steps=2200, first_phase=1000, second_phase=700, batch_size=4, lr=3e-4,
+             warmup=50)
+
+
+def configure(given: dict[str, Any]) -> Config:
+    if not (find_spec("transformers") and find_spec("diffusers")):
+        raise UserError("this script needs two more packages: pip install transformers diffusers")
+    preset = data.basics(given)
+    preset |= QUICK if preset["preset"] == "quick" else {"size": 256}
+    if given.get("model") == "stable-lsd":  # B.7's baseline has as many steps as phases 1 and 3 together
+        steps = 1500 if preset["preset"] == "quick" else 300_000
+        preset |= dict(steps=steps, first_phase=steps, second_phase=0, recon=0.0, prior=0.0, reg=0.0, share_init=False)
+    c: Config = cli.settle(Config, preset, given, durations=("warmup", "cooldown", "first_phase", "second_phase"))
+    for name in "dino", "stable_diffusion":  # so that the run finds a folder from any working folder
+        if (folder := Path(getattr(c, name)).expanduser()).is_dir():
+            setattr(c, name, str(folder.resolve()))
+    l2c.check(c)
+    cli.refuse(
+        (c.batch_size % 2, "--batch-size must be even, as images come in pairs"),
+        (c.model == "stable-lsd" and (c.recon or c.prior or c.reg or c.first_phase < c.steps),
+         "stable-lsd is the first phase alone, with no --recon, --prior or --reg"),
+        (c.model == "stable-l2c" and not c.recon, "--recon 0 leaves the surrogate untrained"))
+    data.enough_slots(c, given)
+    return c
+
+
+def build(c: Config) -> l2c.Model:
+    dino, denoiser = Dino(c.dino, c.size // c.stride), StableDenoiser(c.stable_diffusion, c.dim, c.tune_keys)
+    encoder = l2c.SlotEncoder(dino, dino.channels, dino.side, c.dim, c.iterations, c.implicit)
+    diffusion = Diffusion(denoiser)
+    diffusion.alpha_bar = denoiser.alpha_bar
+    return l2c.Model(encoder, diffusion, l2c.build_surrogate(c) if c.model == "stable-l2c" else None)
+
+
+SCRIPT = l2c.SCRIPT._replace(name="python -m extras.stable_l2c", settings=Config, configure=configure, build=build)
+
+# ------------------------------------------------------------------------------------------------
+# Training
+
+
+class PhasedLosses(l2c.Losses):
+    def forward(self, *pairs: Tensor, phase: int = 3) -> dict[str, Tensor]:  # type: ignore[override]
+        if phase == 3:
+            return super().forward(*pairs)
+        batch, model = l2c.Batch(*(part.flatten(0, 1) for part in pairs)), self.model
+        with torch.set_grad_enabled(phase == 1):
+            slots, _ = model.encoder(batch.image, batch.slot_noise)         # (B, K, D)
+        if phase == 1:
+            return {"diffusion": model.diffusion.loss(batch.latents, batch.t, batch.noise, slots)}  # Eq. 4
+        assert model.surrogate
+        return {"recon": F.mse_loss(model.surrogate(slots), batch.latents)}                         # Eq. 7
+
+
+def train(c: Config) -> None:
+    machine = Machine(c)
+    run = Run(c, machine)
+    scenes, validation, test = data.for_training(c)
+    torch.manual_seed(c.seed)
+    model = machine.place(build(c))
+    batches, codec = l2c.training_data(c, scenes, machine), l2c.load_codec(c.space, c.vae, machine.device)
+    # Each part has optimisers of its own. With a shared one, momentum would keep a resting part moving.
+    auto_encoder = optimiser.build(nn.ModuleList([model.encoder, model.diffusion]), c.lr, c.muon_lr, c.beta2)
+    surrogate = optimiser.build(model.surrogate, c.lr, c.muon_lr, c.beta2) if model.surrogate else []
+    optimisers = {1: auto_encoder, 2: surrogate, 3: auto_encoder + surrogate}
+    compute = machine.prepare(PhasedLosses(c, model, codec), c.batch_size // 2,
+                              list(l2c.draw_batch(c, *batches(1))), some_idle=True)
+    run.restore(model, optimisers[3], scenes.fingerprint)
+
+    ends = c.first_phase, c.first_phase + c.second_phase
+    for step in run.steps():
+        phase = 1 + sum(step > end for end in ends)
+        batch = l2c.draw_batch(c, *batches(step))
+        for cut, weight in machine.pieces():
+            with machine.autocast():
+                losses = compute(*(part[cut] for part in batch), phase=phase)
+            loss = l2c.total(c, losses)
+            machine.backward(weight * loss)
+            run.add(weight, loss=loss, **losses)
+        machine.clip(optimisers[phase], c.clip)
+        machine.step(optimisers[phase], l2c.schedule(c, step))
+
+        run.log(now=step in ends)  # no row of the log mixes two phases
+        if run.time_to_save():
+            l2c.save(c, model, run, validation)
+
+    SCRIPT.finish(run, test)
+
+
+if __name__ == "__main__":
+    commands.main(SCRIPT, train, compose=l2c.compose)
