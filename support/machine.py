@@ -123,9 +123,8 @@ class Machine:
             )
         return self.wrapped
 
-    def count_pieces(self, share: int, model: nn.Module, batch: list[Tensor]) -> int:
-        if share == 1:
-            return 1
+    def kept_bytes(self, model: nn.Module, batch: list[Tensor]) -> int:
+        """What the first unit of the batch keeps for the backward pass."""
         kept: dict[int, Tensor] = {}
         # Weights are kept too, but do not grow with the batch.
         shapes = {shape for p in model.parameters() for shape in (p.shape, p.shape[::-1])}
@@ -137,9 +136,14 @@ class Machine:
 
         with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor), self.autocast():
             model(*(part[:1] for part in batch))
-        each = sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
-        kept.clear()
-        room = CPU_BYTES
+        size = sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
+        kept.clear()  # the graph and the hook hold each other, so nothing else would free it now
+        return size
+
+    def count_pieces(self, share: int, model: nn.Module, batch: list[Tensor]) -> int:
+        if share == 1:
+            return 1
+        each, room = self.kept_bytes(model, batch), CPU_BYTES
         if self.device.type != "cpu":
             # Still to come for each weight: Adam's two moments, a half-precision copy, one piece's gradient,
             # and DDP's copy of it. Half of the rest is left for the backward pass and for CUDA graphs.

@@ -1,8 +1,13 @@
-"""Time and peak memory of converting datasets, at one size and at ten times it: python tests/benchmark.py
+"""Time what users call. Run it on a quiet machine; it prints Markdown tables.
 
-The files are built here, in the official formats and at the official image sizes.
+    python tests/benchmark.py                      commands, steps and conversion
+    python tests/benchmark.py steps --compile on   one part; other flags go to the training scripts
+    python tests/benchmark.py paper --batch-size 4    a step of each `paper` preset; it may download the VAE
+
+Every measurement is a new process. Files are built here, in the official formats and sizes.
 """
 
+import argparse
 import gzip
 import io
 import json
@@ -11,6 +16,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -18,15 +24,32 @@ from PIL import Image
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-import fake_datasets  # noqa: E402
-from helpers import ROOT, write_tetrominoes  # noqa: E402
+import fake_datasets
+from helpers import ROOT, write_tetrominoes
 
-CONVERT = """
-import json, resource, sys, time, data
-start = time.perf_counter()
-count = len(data.load(sys.argv[1], "all", sys.argv[2]))
-print(json.dumps([count, time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss]))
-"""
+
+def timed(root, *words, own_cache=True):
+    """The seconds, the peak megabytes and the output of `python WORDS`, run in the folder `root`."""
+    env = os.environ | {"PYTHONPATH": str(ROOT)} | ({"XDG_CACHE_HOME": str(root / "cache")} if own_cache else {})
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
+        start = time.perf_counter()
+        process = subprocess.Popen([sys.executable, *map(str, words)], cwd=root, env=env, stdout=out, stderr=errors)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - start
+        out.seek(0), errors.seek(0)
+        if status:
+            sys.exit(errors.read())
+        return seconds, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3), out.read()
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def heading(*titles):
+    print()
+    row(*titles)
+    row(*["---"] * len(titles))
 
 
 def photo(width, height, kind):
@@ -68,13 +91,118 @@ def folder(root, count):
     return root / "photos"
 
 
-if __name__ == "__main__":
-    print("| Dataset | Scenes | Seconds | Peak memory, MB |\n|---|---|---|---|")
+def conversion(root, _):
+    heading("Dataset", "Scenes", "Seconds", "Peak memory, MB")
+    code = "import sys, time, data; t = time.time(); data.load(sys.argv[1], 'all', sys.argv[2]); print(time.time() - t)"
     for build, small in (tetrominoes, 6000), (clevr6, 60), (clevrtex, 400), (folder, 200):
         for count in small, 10 * small:
-            with tempfile.TemporaryDirectory() as root:
-                words = [sys.executable, "-c", CONVERT, build.__name__, build(Path(root), count)]
-                out = subprocess.check_output(words, cwd=ROOT, env=os.environ | {"XDG_CACHE_HOME": root})
-            scenes, seconds, peak = json.loads(out)
-            megabytes = peak / (1e6 if sys.platform == "darwin" else 1e3)
-            print(f"| `{build.__name__}` | {scenes:,} | {seconds:.1f} | {megabytes:.0f} |", flush=True)
+            with tempfile.TemporaryDirectory(dir=root) as here:
+                _, peak, seconds = timed(Path(here), "-c", code, build.__name__, build(Path(here), count))
+            row(f"`{build.__name__}`", f"{count:,}", f"{float(seconds):.1f}", f"{peak:.0f}")
+
+
+def commands(root, _):
+    """Each starts from an empty cache, or from what the rows above it left there."""
+    write_tetrominoes(root / "200.tfrecords", 200)
+    (root / "small.png").write_bytes(photo(64, 64, "PNG"))
+    (root / "large.jpg").write_bytes(photo(4000, 3000, "JPEG"))
+    hundred = sorted(folder(root, 100).iterdir())
+    disa, l2c = "pretrained/disa-tetrominoes", "pretrained/l2c-textured"
+    heading("Command", "Input", "Seconds", "Peak memory, MB")
+    for script, command, rest, what in [
+        (None, "import torch", [], ""),
+        *[(script, "--help", [], "") for script in ("disa", "l2c", "extras.slate", "extras.stable_l2c")],
+        ("disa", "edit", [disa], "4 scenes"),
+        ("disa", "edit", [disa, "--scenes", *range(40)], "40 scenes"),
+        ("l2c", "compose", [l2c], "2 scenes"),
+        ("disa", "segment", [disa, "small.png"], "64 x 64"),
+        ("l2c", "segment", [l2c, "small.png"], "64 x 64"),
+        ("disa", "segment", [disa, "large.jpg"], "4000 x 3000"),
+        ("disa", "segment", [disa, *hundred], "100 photos of 1280 x 720"),
+        ("disa", "eval", [disa, "--data", "200.tfrecords", "--split", "all"], "200 scenes"),
+        ("disa", "eval", [disa], "2,000 scenes"),
+        ("l2c", "eval", [l2c, "--dataset", "tetrominoes", "--data", "200.tfrecords", "--split", "all"], "200 scenes"),
+        ("l2c", "eval", [l2c], "2,000 scenes"),
+        ("data", "--dataset", ["tetrominoes"], "63,000 generated scenes"),
+        ("disa", "probe", [disa], "5,000 + 2,000 scenes"),
+        ("l2c", "probe", [l2c], "2,000 scenes"),
+        ("metrics", disa, [l2c], "2 runs"),
+    ]:
+        seconds, peak, _ = timed(root, *(["-m", script, command, *rest] if script else ["-c", command]))
+        name = f"{script} {command}".removesuffix(f" {disa}") if script else command
+        row(f"`{name}`", what, f"{seconds:.1f}", f"{peak:.0f}")
+
+
+def step_of(root, count, script, *flags):
+    words = ROOT / "tests/stopwatch.py", count, script, *flags, "--out", tempfile.mkdtemp(dir=root)
+    _, peak, out = timed(root, *words, own_cache="paper" not in flags)
+    return argparse.Namespace(peak=peak, **json.loads(out))
+
+
+def steps(root, flags):
+    heading("`quick` preset", "Batch", "Start, s", "First step, s", "Later steps, ms", "Peak memory, MB")
+    for script, model in [
+        *(("disa", m) for m in ("sa", "isa", "disa")),
+        ("l2c", "lsd"),
+        ("l2c", "l2c"),
+        ("extras.slate", "slate"),
+    ]:
+        for batch in 16, 128:
+            dataset = "tetrominoes" if script == "disa" else "textured"
+            s = step_of(
+                root,
+                8,
+                script,
+                "--preset",
+                "quick",
+                "--dataset",
+                dataset,
+                "--model",
+                model,
+                "--batch-size",
+                batch,
+                *flags,
+            )
+            row(model, s.batch, f"{s.start:.1f}", f"{s.first:.2f}", f"{1000 * s.later:.0f}", f"{s.peak:.0f}")
+
+
+def paper(root, flags):
+    """Work, activations and hours are scaled from the batch that was run to the paper's 64."""
+    heading(
+        "Dataset",
+        "Model",
+        "Steps",
+        "TFLOP a step",
+        "Weights, GB",
+        "Activations, GB",
+        "First step, s",
+        "Later steps, s",
+        "Hours",
+    )
+    presets = [
+        ("disa", d, m) for d in ("tetrominoes", "multi-dsprites", "clevr6", "clevrtex") for m in ("sa", "isa", "disa")
+    ]
+    presets += [("l2c", "clevrtex", "lsd"), ("l2c", "clevrtex", "l2c"), ("extras.slate", "clevrtex", "slate")]
+    for script, dataset, model in presets:
+        s = step_of(root, 3, script, "--preset", "paper", "--dataset", dataset, "--model", model, *flags)
+        scale = 64 / s.batch
+        sizes = (f"{number:.3g}" for number in (s.flops * scale / 1e12, s.weights / 1e9, s.activations * scale / 1e9))
+        row(
+            dataset,
+            model,
+            f"{s.steps:,}",
+            *sizes,
+            f"{s.first:.2f}",
+            f"{s.later:.3f}",
+            f"{s.later * scale * s.steps / 3600:,.0f}",
+        )
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (commands, steps, conversion, paper)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("part", nargs="?", choices=parts)
+    args, flags = parser.parse_known_args()
+    for name in [args.part] if args.part else ["commands", "steps", "conversion"]:
+        with tempfile.TemporaryDirectory() as root:
+            parts[name](Path(root), flags)
