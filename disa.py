@@ -16,14 +16,19 @@ handed the shape for free, so it gains nothing by storing it; a small penalty sq
 Shapes:  B images   K slots   D numbers in each half   C channels   N feature positions   P pixels
 """
 
+import sys
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
+
+if __name__ == "__main__":  # `python -m` looks in the working folder first, which may have a `data` of its own
+    sys.path.insert(0, str(Path(__file__).parent))
 
 import data
 import metrics
@@ -140,6 +145,7 @@ class Config(MachineSettings):
     pixels: int = 0            # how many of each image to draw in training; 0: all
     edge_focus: float = 0.0    # with --pixels: the extra odds of a pixel near an edge
     mask_noise: float = 0.0    # with --pixels: Gumbel noise on the masks' logits, rising from 15% to 80% of the run
+    sparsity: float = 0.0      # the weight of a cost for each slot in use, rising from 10% to 30% of the run
 
     steps: int = 100_366       # also stretches warm-up, half-life, cool-down and variance-start
     batch_size: int = 64       # over all processes
@@ -169,6 +175,8 @@ QUICK = dict(
     decoder="pixel", decoder_channels=64, texture_width=48, mask_waves=16, gain=3.0, clip_textures=False,
     variance=0.05, variance_start=400, plain_noise=0.6, slot_noise=0.0, pixels=192, edge_focus=3.0, mask_noise=1.5,
     steps=8500, batch_size=16, lr=2e-3, beta2=0.99, muon_lr=5e-3, warmup=100, half_life=0, cooldown=5000, clip=0.03)
+QUICK_SPRITES = dict(texture_waves=0, texture_width=32, clip_textures=True, variance=0.02, edge_focus=10.0,
+                     sparsity=5e-3, lr=1e-3, muon_lr=2.5e-3)
 
 
 def configure(given: dict[str, Any]) -> Config:
@@ -179,6 +187,7 @@ def configure(given: dict[str, Any]) -> Config:
         preset |= PAPER.get(dataset, PAPER["clevrtex"])
     else:
         preset |= QUICK | (dict(size=64, stride=4) if preset["size"] >= 64 else {})
+        preset |= QUICK_SPRITES if (dataset, model) == ("multi-dsprites", "disa") else {}
         if dataset not in ("tetrominoes", "clevr6"):  # only these have a ground that never changes
             preset["plain_noise"] = 0.0
     if model != "disa":
@@ -272,6 +281,11 @@ SCRIPT = commands.Script("disa.py", Config, configure, build, data.for_run, read
 # Training
 
 
+def ramp(c: Config, step: int, start: float, end: float) -> float:
+    """From 0 to 1, between two shares of the run."""
+    return min(1, max(0, (step / c.steps - start) / (end - start)))
+
+
 def draw_batch(c: Config, image: Tensor, step: int) -> list[Tensor]:
     """Everything random in one step, for the whole batch, so that it may be cut into any pieces."""
     image, count, device = image / 255, len(image), image.device            # (B, 3, H, W)
@@ -294,7 +308,7 @@ def draw_batch(c: Config, image: Tensor, step: int) -> list[Tensor]:
     # the logits makes half-open masks flicker, so they shut. It comes in late, because at first it
     # would make them err on the safe side: too large.
     gumbel = -torch.empty(count, c.slots, c.pixels, device=device).exponential_().clamp(min=1e-9).log()
-    return [image, noise, where, c.mask_noise * min(1, max(0, (step / c.steps - 0.15) / 0.65)) * gumbel]
+    return [image, noise, where, c.mask_noise * ramp(c, step, 0.15, 0.8) * gumbel]
 
 
 class Reconstruction(nn.Module):
@@ -305,13 +319,15 @@ class Reconstruction(nn.Module):
         self.model = model
 
     def forward(self, image: Tensor, noise: Tensor,
-                where: Tensor | None = None, flicker: Tensor | None = None) -> tuple[Tensor, Tensor]:
+                where: Tensor | None = None, flicker: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """The squared error, the slots (B, K, 2D), and the share (B, K) of the drawn pixels that each slot has."""
         slots = self.model.encode(image, noise)
         drawing, target = self.model.decode(slots, where), image.flatten(2).mT  # (B, P, 3)
+        areas = drawing.masks.mean(dim=2)
         if where is not None and flicker is not None:
             drawing = drawing._replace(logits=drawing.logits + flicker)
             target = target.take_along_dim(where[..., None], dim=1)
-        return F.mse_loss(drawing.image, target), slots.vectors
+        return F.mse_loss(drawing.image, target), slots.vectors, areas
 
 
 def variance_term(c: Config, vectors: Tensor, centre: Tensor) -> Tensor:
@@ -355,13 +371,17 @@ def train(c: Config) -> None:
         centre = batch_centre(model, batch[0], batch[1], machine) if strength and len(machine.cuts) > 1 else None
         for cut, weight in machine.pieces():  # one piece, unless the batch is too large for the memory
             with machine.autocast():
-                reconstruction, vectors = reconstruct(*(part[cut] for part in batch))
+                reconstruction, vectors, areas = reconstruct(*(part[cut] for part in batch))
             losses = {"reconstruction": reconstruction}
             if c.variance:
                 mean = machine.mean(weight * vectors.detach().mean(dim=(0, 1))) if centre is None else centre
                 losses["variance"] = variance_term(c, vectors, mean)
             # Eq. 7: L = L_rec + lambda Var(S^tex)
             loss = reconstruction + strength * losses.get("variance", 0)
+            if c.sparsity:
+                # Ours, not the paper's. Two slots draw a sprite better than one, until long training
+                # has sharpened the decoder. As sqrt(a) + sqrt(b) > sqrt(a + b), sharing now has a price.
+                loss = loss + c.sparsity * ramp(c, step, 0.1, 0.3) * ((areas + 1e-4).sqrt().sum(dim=1).mean() - 1)
             machine.backward(weight * loss)
             run.add(weight, loss=loss, **losses)
         machine.clip(optimisers, c.clip)  # D.1 gives the clip for ISA and DISA; the code clips SA too

@@ -18,6 +18,7 @@ Shapes:  B images   K slots   D numbers a slot   N feature positions   T latent 
 """
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
@@ -29,6 +30,9 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
+
+if __name__ == "__main__":  # `python -m` looks in the working folder first, which may have a `data` of its own
+    sys.path.insert(0, str(Path(__file__).parent))
 
 import data
 import metrics

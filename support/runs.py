@@ -12,6 +12,7 @@ import csv
 import dataclasses
 import io
 import math
+import re
 import signal
 import sys
 import time
@@ -32,6 +33,10 @@ from support.files import atomic, write_json
 from support.machine import Machine, MachineSettings
 
 MAY_CHANGE = {field.name for field in dataclasses.fields(MachineSettings)} | {"vae"}
+# What a kill in the middle of `files.atomic` leaves behind.
+LEFTOVER = re.compile(
+    r"\.((checkpoint|best)\.pt|log\.csv|(config|results)\.json|(curves|latest|step-\d+)\.png)\.\d+\.tmp"
+)
 VALIDATIONS = 20  # in a run, evenly spaced
 
 
@@ -70,8 +75,9 @@ class Run:
             self.require_same_recipe()
         elif any((self.folder / name).exists() for name in ("config.json", "results.json", "log.csv")):
             read_config(self.folder, type(config))  # never write over another program's files
-        for leftover in self.folder.glob(".*.pt.*.tmp"):
-            leftover.unlink()
+        for leftover in [*self.folder.glob(".*.tmp"), *self.folder.glob("pictures/.*.tmp")]:
+            if LEFTOVER.fullmatch(leftover.name):
+                leftover.unlink()
         device = machine.device.type + (f" x {machine.world}" if machine.world > 1 else "")
         note(f"device {device}, precision {machine.precision}, preset {config.preset}, model {config.model}")
         note(f"data {config.dataset} ({config.source}), run folder {self.folder}")

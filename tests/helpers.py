@@ -37,13 +37,13 @@ def refusal(*words):
     raise AssertionError("the command succeeded")
 
 
-def start(script, *words, launcher=(), **options):
+def start(script, *words, launcher=(), env=(), **options):
     return subprocess.Popen(
         [sys.executable, *launcher, str(ROOT / script), *map(str, words)],
         text=True,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)},
+        env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)} | dict(env),
         **options,
     )
 

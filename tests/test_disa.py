@@ -131,7 +131,7 @@ def test_every_weight_gets_a_gradient_in_mixed_precision(name, preset):
     config, model = make(name, preset, size=12)
     with torch.autocast("cpu", cache_enabled=False):
         batch = disa.draw_batch(config, torch.randint(256, (2, 3, 12, 12)), 1)
-        loss, _ = disa.Reconstruction(model)(*batch)
+        loss, *_ = disa.Reconstruction(model)(*batch)
         slots = model.encode(*batch[:2])
     loss.backward()
     assert {x.dtype for x in (loss, *slots) if x is not None} == {torch.float32}
