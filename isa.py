@@ -72,16 +72,18 @@ class InvariantSlotAttention(nn.Module):
         self.register_buffer("points", grid(size), persistent=False)
 
     def relative(self, points: Tensor, slots: Slots) -> Tensor:
-        """Eq. 3: G^i = (G - position) / scale. Points (N, 2) become (B, K, N, 2)."""
+        """Points (N, 2) of the image, as each slot sees them: (B, K, N, 2)."""
         assert slots.position is not None
+        # Eq. 3: G^i = (G - S^pos) / S^scale
         offset = points - slots.position[:, :, None]
         # Not in the equation: the released code divides by 5 scales (`reach`), so that a whole
         # object lies well inside [-1, 1].
         return offset if slots.scale is None else offset / (self.reach * slots.scale[:, :, None])
 
     def frame(self, attention: Tensor, weights: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Eq. 4: a slot's position and scale are the mean and the deviation of its attention."""
+        """A slot's position and scale are the mean and the deviation of its attention. Both inputs are (B, K, N)."""
         with float32(weights):
+            # Eq. 4: S^pos = sum_j w_j G_j,  S^scale = sqrt(sum_j (a_j + eps) (G_j - S^pos)^2 / sum_j (a_j + eps))
             position = weights @ self.points                                # (B, K, 2)
             if not self.use_scale:
                 return position, None
@@ -170,6 +172,7 @@ def demo(fit: demos.Fit) -> Image.Image:
     fit(sa, lambda image: pixel_error(sa, image, torch.randn(len(image), 2, 16)), images)
     fit(isa, lambda image: pixel_error(isa, image, torch.zeros(len(image), 2, 16 + 4)), images)
 
+    # The piece moves by whole strides of the encoder, so it meets the same features in other places.
     top, left = images[0].sum(dim=0).nonzero().amin(dim=0).tolist()
     moving = torch.stack([images[0].roll((shift - top, shift - left), dims=(1, 2)) for shift in range(2, 17, 2)])
     rows = {"image": moving.permute(0, 2, 3, 1)}

@@ -5,6 +5,7 @@ blocks, in any order, as they do in an archive. Blocks go straight to disk and a
 memory does not grow with the pixels.
 """
 
+import errno
 import hashlib
 import shutil
 from collections.abc import Callable, Iterable
@@ -52,6 +53,12 @@ def cached(name: str, state: Any, blocks: Callable[[], Iterable[Block]], total: 
                 try:
                     convert(blocks(), draft, name, total)
                     draft.rename(folder)
+                except OSError as error:
+                    if error.errno != errno.ENOSPC:
+                        raise
+                    raise UserError(
+                        f"the disk of {home} is full; make room, or point XDG_CACHE_HOME elsewhere"
+                    ) from None
                 finally:
                     shutil.rmtree(draft, ignore_errors=True)
                 for outdated in set(home.glob("?" * 12)) - {folder}:

@@ -30,7 +30,7 @@ def main(name: str, demo: Callable[[Fit], Image.Image], steps: int) -> None:
                 value = loss(images[torch.randint(100, len(images), (16,))])
             machine.backward(value)
             machine.clip(optimisers, 0.03)
-            machine.step(optimisers, min((step + 1) / 50, 1, 2 - 2 * step / args.steps))
+            machine.step(optimisers, min(40 * (step + 1) / args.steps, 1, 2 - 2 * step / args.steps))
         model.requires_grad_(False)
 
     with cli.plain_errors():

@@ -1,6 +1,7 @@
 """Both scripts through their command lines: nothing is lost, and the machine changes nothing."""
 
 import csv
+import errno
 import json
 import os
 import shutil
@@ -12,8 +13,8 @@ import torch
 from filelock import FileLock
 from PIL import Image
 
-from helpers import command, finished, refusal, start, write_tetrominoes
-from support import checkpoints, runs
+from helpers import ROOT, command, finished, refusal, start, write_tetrominoes
+from support import UserError, cache, checkpoints, runs
 
 TINY = {
     "disa.py": "--size 16 --channels 16 --dim 16 --decoder-channels 16 --pixels 32 --iterations 2",
@@ -210,6 +211,26 @@ def test_a_full_disk_keeps_the_old_checkpoint(run):
 def test_two_runs_cannot_share_a_folder(run, records):
     with FileLock(run / ".lock"):
         assert "another process is training" in refusal(*flags("disa.py", records, run))
+
+
+def test_a_full_cache_is_named():
+    def blocks():
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.raises(UserError, match="converted.anything is full"):
+        cache.cached("anything", None, blocks)
+
+
+def test_a_run_that_format_1s_first_release_left_unfinished_goes_on(records, tmp_path):
+    def words(name):
+        return *flags("disa.py", records, tmp_path / name, 6), "--precision", "fp32", "--texture-width", 16
+
+    shutil.copytree(ROOT / "tests/format1", tmp_path / "old")
+    assert checkpoint(tmp_path / "old")["step"] == 3
+    command(*words("old"))
+    command(*words("new"))
+    old, new = ([row["loss"] for row in checkpoint(tmp_path / name)["log"]] for name in ("old", "new"))
+    assert len(old) == 6 and old == pytest.approx(new, rel=1e-3)
 
 
 @pytest.mark.parametrize(
