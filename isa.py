@@ -83,11 +83,12 @@ class InvariantSlotAttention(nn.Module):
     def frame(self, attention: Tensor, weights: Tensor) -> tuple[Tensor, Tensor | None]:
         """A slot's position and scale are the mean and the deviation of its attention. Both inputs are (B, K, N)."""
         with float32(weights):
-            # Eq. 4: S^pos = sum_j w_j G_j,  S^scale = sqrt(sum_j (a_j + eps) (G_j - S^pos)^2 / sum_j (a_j + eps))
+            # Eq. 4: S^pos = sum_j w_j G_j,  S^scale = sqrt(sum_j (w_j + eps) (G_j - S^pos)^2 / sum_j (w_j + eps))
             position = weights @ self.points                                # (B, K, 2)
             if not self.use_scale:
                 return position, None
             squares = (self.points.T.contiguous() - position[..., None]).square()  # (B, K, 2, N)
+            # The code adds eps to the attention before it is normalised, not to w. Only empty slots notice.
             share = (attention + EPSILON)[:, :, None]                       # (B, K, 1, N)
             variance = (share * squares).sum(dim=-1) / share.sum(dim=-1)    # (B, K, 2)
             return position, variance.sqrt().clamp(SMALLEST, LARGEST)

@@ -629,6 +629,8 @@ def compose(script: commands.Script, parser: cli.Parser) -> None:
     if args.take is None and not args.drop and not args.add:
         by_size = attention.sum(dim=(2, 3)).argsort(dim=1, descending=True)  # the largest of all is the ground
         args.drop, args.add = by_size[:, 1:2].tolist()
+        # A spare slot often holds a faint copy of an object, which would stay behind as a ghost.
+        args.take = attention[0].argmax(dim=0).unique().tolist()
     take = list(range(c.slots)) if args.take is None else args.take
     chosen = [(0, k) for k in take if k not in args.drop] + [(1, k) for k in args.add]
     if not chosen or max(take + args.drop + args.add) >= c.slots:
