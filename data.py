@@ -283,6 +283,17 @@ def for_run(config: Any, args: Any, split: str | None = None) -> Scenes:
     return load(name, split, path, source=choose_source(name, path, args.source, config.source), size=config.size)
 
 
+def cached_latents(scenes: Scenes, vae: Any, device: torch.device) -> Tensor:
+    """L2C's VAE is frozen, so each image is encoded once, and the result is kept on disk."""
+    def blocks() -> Iterator[Block]:
+        for index, pixels in enumerate(scenes.images.split(16)):
+            latents = vae.encode(pixels.to(device) / 127.5 - 1)
+            yield [cache.key(16 * index + i) for i in range(len(pixels))], {"latents": latents.cpu().numpy()}
+
+    name = f"{scenes.dataset}-latents-{cache.short_hash((scenes.split, scenes.images.shape, scenes.fingerprint))}"
+    return torch.from_numpy(cache.cached(name, vae.SHA256, blocks, len(scenes))["latents"])
+
+
 class Batches:
     """The batch of any step, as a function of the seed alone: a resumed run sees the same images."""
 

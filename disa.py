@@ -238,7 +238,7 @@ def build(c: Config) -> Model:
 
 
 def first_noise(c: Config, image: Tensor, slot_noise: float = 0) -> Tensor:
-    """What the slots start from. SA samples them; ISA jitters learned ones, and may sample 4 numbers of frame."""
+    """What the slots start from: SA samples them (B, K, D); ISA shakes them, and may sample frames (B, K, D + 4)."""
     noise = torch.randn(len(image), c.slots, c.dim + (0 if c.model == "sa" else 4), device=image.device)
     if c.model != "sa":
         noise[..., : c.dim] *= slot_noise
@@ -287,7 +287,10 @@ def ramp(c: Config, step: int, start: float, end: float) -> float:
 
 
 def draw_batch(c: Config, image: Tensor, step: int) -> list[Tensor]:
-    """Everything random in one step, for the whole batch, so that it may be cut into any pieces."""
+    """Everything random in one step, for the whole batch, so that it may be cut into any pieces.
+
+    It gives the image in [0, 1] and the slots' noise; with --pixels, also which pixels to draw and their masks' noise.
+    """
     image, count, device = image / 255, len(image), image.device            # (B, 3, H, W)
     if c.plain_noise:
         # D.1: a slot can paint a ground that never changes for free, so masks spill onto it.
@@ -354,10 +357,11 @@ def train(c: Config) -> None:
     machine = Machine(c)   # the device, the precision, and this process's pieces of each batch
     run = Run(c, machine)  # the folder: log, pictures and checkpoints
     scenes, validation, test = data.for_training(c)
-    batches = data.Batches([scenes.images], c.batch_size, c.seed, machine)
+    batches = data.Batches([scenes.images], c.batch_size, c.seed, machine)  # step -> [uint8 (B, 3, H, W)]
     torch.manual_seed(c.seed)
     model = machine.place(build(c))
     optimisers = optimiser.build(model, c.lr, c.muon_lr, c.beta2)
+    # The same module, compiled and shared among GPUs. A trial batch shows how many images fit in memory.
     reconstruct = machine.prepare(Reconstruction(model), c.batch_size, draw_batch(c, batches(1)[0], 1))
     run.restore(model, optimisers, scenes.fingerprint)  # if the folder holds a checkpoint, go on from it
 

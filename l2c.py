@@ -19,7 +19,7 @@ Shapes:  B images   K slots   D numbers a slot   N feature positions   T latent 
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import pairwise
@@ -39,7 +39,6 @@ import metrics
 from diffusion_decoder import LEVELS, VAE, Attention, Diffusion, Patches, UNet, as_image, as_tokens, gated_mlp, waves
 from slot_attention import PositionCode, SlotAttention, grid, mlp
 from support import UserError, cli, commands, figures, optimiser, reports, segment
-from support.cache import Block, cached, key, short_hash
 from support.machine import Machine, MachineSettings
 from support.runs import Run
 
@@ -121,7 +120,7 @@ class TransformerBlock(nn.Module):
         self.mlp = feed_forward
 
     def forward(self, x: Tensor, slots: Tensor) -> Tensor:
-        normed = self.norm1(x)
+        normed = self.norm1(x)                                              # (B, T, C)
         # In the released code, the first block also normalises the stream that it adds to.
         x = (normed if self.first else x) + self.drop(self.among_cells(normed))
         x = x + self.drop(self.to_slots(self.norm2(x), slots))
@@ -129,7 +128,7 @@ class TransformerBlock(nn.Module):
 
 
 class Transformer(nn.Module):
-    """One token for each latent cell. The tokens read each other and the slots."""
+    """One token for each of the side x side latent cells. The tokens read each other and the slots."""
 
     def __init__(self, side: int, outputs: int, slot_dim: int, width: int, depth: int, heads: int, *,
                  expansion: int = 4, gated: bool = False, dropout: float = 0, smooth: bool = False) -> None:
@@ -401,6 +400,7 @@ class Losses(nn.Module):
         self.c, self.model, self.codec = c, model, codec
 
     def forward(self, *pairs: Tensor, compose: bool = True) -> dict[str, Tensor]:
+        """The parts of a Batch give each loss by name. Without `compose`, the last two are zero."""
         batch, model = Batch(*(part.flatten(0, 1) for part in pairs)), self.model
 
         # Eq. 1: L_AE = d(x, D(E(x))). This is the auto-encoding path, through both decoders.
@@ -507,21 +507,10 @@ SCRIPT = commands.Script("l2c.py", Config, configure, build, data.for_run, read,
 # Training
 
 
-def cached_latents(scenes: data.Scenes, vae: VAE, device: torch.device) -> Tensor:
-    """The VAE is frozen, so each image is encoded once, and the result is kept on disk."""
-    def blocks() -> Iterator[Block]:
-        for index, pixels in enumerate(scenes.images.split(16)):
-            latents = vae.encode(pixels.to(device) / 127.5 - 1)
-            yield [key(16 * index + i) for i in range(len(pixels))], {"latents": latents.cpu().numpy()}
-
-    name = f"{scenes.dataset}-latents-{short_hash((scenes.split, scenes.images.shape, scenes.fingerprint))}"
-    return torch.from_numpy(cached(name, vae.SHA256, blocks, len(scenes))["latents"])
-
-
 def training_data(c: Config, scenes: data.Scenes, machine: Machine) -> Callable[[int], tuple[Tensor, Tensor]]:
     """A function from the step to its batch: uint8 images (B, 3, H, W) and their latents (B, C, side, side)."""
     codec = load_codec(c.space, c.vae, machine.device)
-    stored = [cached_latents(scenes, codec, machine.device)] if isinstance(codec, VAE) else []
+    stored = [data.cached_latents(scenes, codec, machine.device)] if isinstance(codec, VAE) else []
     batches = data.Batches([scenes.images, *stored], c.batch_size, c.seed, machine)
 
     def batch_of(step: int) -> tuple[Tensor, Tensor]:
@@ -559,6 +548,7 @@ def train(c: Config) -> None:
     torch.manual_seed(c.seed)
     model = machine.place(build(c))
     optimisers = optimiser.build(model, c.lr, c.muon_lr, c.beta2)
+    # The same module, compiled and shared among GPUs. A trial batch shows how many pairs fit in memory.
     compute = machine.prepare(Losses(c, model, codec), c.batch_size // 2, list(draw_batch(c, *batches(1))))
     run.restore(model, optimisers, scenes.fingerprint)  # if the folder holds a checkpoint, go on from it
 

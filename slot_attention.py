@@ -154,6 +154,7 @@ class PositionCode(nn.Module):
 #
 # where `locate` is the identity here, and moves to the slot's own frame in isa.py. Both decoders
 # take those three things and return (B, K, P, outputs), at all pixels or those in `where` (B, P).
+# Neither ever builds that input: the algebra in them saves work, and a first reading may skip it.
 
 Locate = Callable[[Tensor], Tensor]
 
@@ -284,7 +285,8 @@ class SA(nn.Module):
 
     def __init__(self, encoder: Encoder, decoder: Decoder, dim: int, iterations: int, gain: float = 1) -> None:
         super().__init__()
-        self.encoder, self.decoder, self.gain = encoder, decoder, gain
+        self.encoder, self.decoder = encoder, decoder
+        self.gain = gain  # on the masks' logits: 1 in the papers; more lets a short run reach hard masks
         self.encoder_code, self.decoder_code = PositionCode(encoder.channels), PositionCode(dim)
         self.mlp = mlp(encoder.channels, encoder.channels, encoder.channels)[1:]  # its norm is below
         self.attention = SlotAttention(encoder.channels, dim, iterations)

@@ -98,7 +98,7 @@ def save_loop(pages: Sequence[Image.Image], path: Path) -> None:
 
 
 def save(page: Image.Image, *paths: Path) -> None:
-    page.save(encoded := io.BytesIO(), "PNG")
+    page.save(encoded := io.BytesIO(), "PNG", compress_level=1)  # packing harder is most of the time of `segment`
     for path in paths:
         with atomic(path) as file:
             file.write(encoded.getbuffer())

@@ -166,6 +166,6 @@ def test_latents_are_computed_once_and_follow_their_images(records):
     scenes, vae = data.load("tetrominoes", "all", records, size=16), Counting()
     for some in scenes, scenes, scenes.first(5):
         torch.testing.assert_close(
-            vae.decode(l2c.cached_latents(some, vae, torch.device("cpu"))), some.images / 127.5 - 1
+            vae.decode(data.cached_latents(some, vae, torch.device("cpu"))), some.images / 127.5 - 1
         )
     assert vae.seen == 24 + 5
