@@ -114,6 +114,8 @@ class Run:
                 note(f"resuming at step {self.step:,}" if self.step < self.config.steps else "this run has finished")
         elif self.config.init:
             load_weights(model, shipped.find(self.config.init) / "checkpoint.pt")
+        if self.machine.largest(self.step) != -self.machine.largest(-self.step):
+            raise UserError(f"the processes do not all find the same checkpoint: put {self.folder} on a shared disk")
         self.saved_step = self.step
         if self.writes:
             paths = {

@@ -130,6 +130,12 @@ def test_slate_learns_to_write_back_its_images():
     assert torch.equal(written, codes[torch.cdist(latents.flatten(2).mT, codes).argmin(dim=2)])
 
 
+def test_a_step_of_slate_compiles_as_one_graph():
+    model, batch = small_slate(), (torch.randint(256, (2, 3, 16, 16)), torch.randn(2, 48, 4, 4), torch.randn(2, 5, 64))
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="eager")(*batch), model(*batch))
+
+
 def test_the_codebook_is_k_means():
     from sklearn.cluster import KMeans
 

@@ -1,6 +1,7 @@
 """Several processes, and several pieces of a batch, learn what one does."""
 
 import signal
+import socket
 
 import pytest
 import torch
@@ -49,3 +50,11 @@ def test_a_run_that_is_stopped_on_two_processes_resumes_on_one(records, tmp_path
     command(*words("moved"))
     moved, one = ([row["loss"] for row in checkpoint(tmp_path / name)["log"]] for name in ("moved", "one"))
     assert moved == pytest.approx(one, rel=0.02)
+
+
+def test_machines_that_do_not_share_the_run_folder_are_refused(records, tmp_path):
+    command(*flags("disa.py", records, tmp_path / "0"))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
+    for process in [start(*flags("disa.py", records, tmp_path / rank), env=env | {"RANK": rank}) for rank in "01"]:
+        assert "on a shared disk" in process.communicate(timeout=120)[1]
