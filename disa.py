@@ -152,6 +152,7 @@ class Config(MachineSettings):
     lr: float = 4e-4           # Adam's peak learning rate
     beta2: float = 0.999       # Adam's memory of the gradient's size
     muon_lr: float = 0.0       # if not 0, Muon trains the weight matrices
+    muon_decay: float = 0.0    # their weight decay, which a long run needs
     warmup: int = 10_000       # steps over which the learning rate rises
     half_life: int = 100_000   # steps in which it halves; 0: never
     cooldown: int = 0          # last steps, over which it falls to 0
@@ -360,7 +361,7 @@ def train(c: Config) -> None:
     batches = data.Batches([scenes.images], c.batch_size, c.seed, machine)  # step -> [uint8 (B, 3, H, W)]
     torch.manual_seed(c.seed)
     model = machine.place(build(c))
-    optimisers = optimiser.build(model, c.lr, c.muon_lr, c.beta2)
+    optimisers = optimiser.build(model, c.lr, c.muon_lr, c.beta2, c.muon_decay)
     # The same module, compiled and shared among GPUs. A trial batch shows how many images fit in memory.
     reconstruct = machine.prepare(Reconstruction(model), c.batch_size, draw_batch(c, batches(1)[0], 1))
     run.restore(model, optimisers, scenes.fingerprint)  # if the folder holds a checkpoint, go on from it

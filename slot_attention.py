@@ -244,7 +244,9 @@ class PixelDecoder(nn.Module):
             code = torch.cat([points, phases.sin(), phases.cos()], dim=-1)
             # W (vector + point @ slope) = W vector + (W slope) point: W runs once a slot, not a pixel.
             weight = self.from_point.weight + F.pad(self.from_slot.weight @ slope.T, (0, 2 * phases.shape[-1]))
-        x = self.from_slot(vector)[:, :, None] + F.linear(code, weight)                     # (B, K, P, C)
+            shift = self.from_slot(vector)[:, :, None]                                      # (B, K, 1, C)
+        x = F.linear(code, weight)
+        x = x + shift.to(x.dtype)                                                           # (B, K, P, C)
         return self.rest(x.flatten(0, 2)).unflatten(0, x.shape[:3]).float()
 
 

@@ -17,6 +17,10 @@ class Muon(torch.optim.Optimizer):
     # Tells the fp16 loss scaler not to make the host wait for its verdict: overflows arrive here as zeros.
     _step_supports_amp_scaling = True
 
+    def __init__(self, batches: list[list[Tensor]], lr: float, decay: float) -> None:
+        super().__init__([{"params": batch} for batch in batches], {"lr": lr})
+        self.decay = decay  # steps of a fixed size make the weights wander ever further from zero
+
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         for group in self.param_groups:
@@ -30,6 +34,8 @@ class Muon(torch.optim.Optimizer):
             if not state:
                 state["momentum"] = torch.zeros_like(gradient)
             gradient.copy_(orthogonalise(gradient.lerp(state["momentum"].lerp_(gradient, 0.05), 0.95)))
+            if self.decay:
+                torch._foreach_mul_(weights, 1 - group["lr"] * self.decay)
             for weight, update in zip(weights, corners, strict=True):
                 rate = group["lr"] * 0.2 * update.shape[1] ** 0.5  # steps about as large as Adam's
                 weight.sub_((update if len(update) == len(weight) else update.T).reshape(weight.shape), alpha=rate)
@@ -50,7 +56,7 @@ def orthogonalise(x: Tensor) -> Tensor:
     return x
 
 
-def build(model: nn.Module, lr: float, muon_lr: float, beta2: float) -> list[torch.optim.Optimizer]:
+def build(model: nn.Module, lr: float, muon_lr: float, beta2: float, decay: float = 0) -> list[torch.optim.Optimizer]:
     """With a `muon_lr`, Muon takes the layers' matrices. Thin ones and all else stay with Adam."""
     matrices: dict[tuple[int, int], list[Tensor]] = {}
     rest = []
@@ -66,7 +72,7 @@ def build(model: nn.Module, lr: float, muon_lr: float, beta2: float) -> list[tor
             rest.append(weight)
     optimisers: list[torch.optim.Optimizer] = [torch.optim.Adam(rest, lr, betas=(0.9, beta2), fused=True)]
     if matrices:
-        optimisers.append(Muon([{"params": group} for group in matrices.values()], {"lr": muon_lr}))
+        optimisers.append(Muon(list(matrices.values()), muon_lr, decay))
     for optimiser in optimisers:
         for group in optimiser.param_groups:
             group["peak_lr"] = group["lr"]

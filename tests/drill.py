@@ -16,7 +16,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from helpers import finished, start, write_tetrominoes
-from test_runs import TINY, checkpoint, flags, log
+from test_runs import TINY, checkpoint, flags, log, wait_for_a_save
 
 
 def drill(script, root, steps=1000):
@@ -26,17 +26,19 @@ def drill(script, root, steps=1000):
     for kill in range(20):
         left_over = set(broken.rglob(".*.tmp"))
         process = start(*flags(script, records, broken, steps), env=cache)
+        if goes_on := kill % 4 > 1:
+            wait_for_a_save(process, broken)
         if kill % 2:
-            ending = random.choice(["png", "csv", "json", "pt", "pt"])
+            ending = random.choice(["png", "csv", "pt", "pt"])
             while process.poll() is None and not set(broken.rglob(f".*.{ending}.*.tmp")) - left_over:
                 time.sleep(0.0002)
         else:
-            time.sleep(random.uniform(0.5, 5))
+            time.sleep(random.uniform(0, 0.5 if goes_on else 4))
         assert process.poll() is None, f"it ended before kill {kill + 1}: {process.communicate()}"
         process.kill()
         process.communicate()
         stops.append(checkpoint(broken)["step"] if (broken / "checkpoint.pt").exists() else 0)
-    assert stops == sorted(stops)
+    assert stops == sorted(stops) and len(set(stops)) > 10
     for out in broken, whole:
         finished(start(*flags(script, records, out, steps), env=cache))
     torch.testing.assert_close(checkpoint(broken)["model"], checkpoint(whole)["model"], rtol=0, atol=0)

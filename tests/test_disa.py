@@ -179,8 +179,8 @@ def test_muon_matches_pytorchs():
     theirs.load_state_dict(ours.state_dict())
     start = ours.weight.detach().clone()
     muons = (
-        optimiser.build(ours, 1, 0.01, 0.9)[1],
-        torch.optim.Muon([theirs.weight], 0.01, 0, adjust_lr_fn="match_rms_adamw"),
+        optimiser.build(ours, 1, 0.01, 0.9, decay=2)[1],
+        torch.optim.Muon([theirs.weight], 0.01, 2, adjust_lr_fn="match_rms_adamw"),
     )
     for _ in range(3):
         ours.weight.grad = torch.randn(24, 48)
