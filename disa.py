@@ -374,7 +374,7 @@ def train(c: Config) -> None:
 
         batch = draw_batch(c, batches(step)[0], step)
         centre = batch_centre(model, batch[0], batch[1], machine) if strength and len(machine.cuts) > 1 else None
-        for cut, weight in machine.pieces():  # one piece, unless the batch is too large for the memory
+        for cut, weight in machine.pieces():  # the whole batch, with weight 1, unless it is too large for the memory
             with machine.autocast():
                 reconstruction, vectors, areas = reconstruct(*(part[cut] for part in batch))
             losses = {"reconstruction": reconstruction}

@@ -23,20 +23,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from slot_attention import (
-    EPSILON,
-    SA,
-    Decoder,
-    Drawing,
-    Encoder,
-    PixelDecoder,
-    Slots,
-    SlotUpdate,
-    compete,
-    float32,
-    grid,
-    pixel_error,
-)
+from slot_attention import EPSILON, Decoder, Drawing, Encoder, Slots, SlotUpdate, compete, float32, grid
 from support import demos, figures
 
 SMALLEST, LARGEST = 0.001, 2.0  # a scale is a divisor, and the image is 2 wide
@@ -166,6 +153,8 @@ class ISA(nn.Module):
 
 def demo(fit: demos.Fit) -> Image.Image:
     """Train SA and ISA for a minute, then slide a piece across the image and draw its slot's 16 numbers."""
+    from slot_attention import SA, PixelDecoder, pixel_error
+
     images = demos.tetrominoes(pieces=1)
     sa = SA(Encoder(3, 16, 35, stride=2), PixelDecoder(16, 32, 4, 35, 3, waves=0), dim=16, iterations=3, gain=3)
     attention = InvariantSlotAttention(16, 18, 16, slots=2, iterations=3, hidden=32, reach=1, first_scale=0.6)

@@ -554,7 +554,7 @@ def train(c: Config) -> None:
 
     for step in run.steps():  # each step seeds itself, so a resumed run draws the same noise
         batch = draw_batch(c, *batches(step))
-        for cut, weight in machine.pieces():  # one piece, unless the batch is too large for the memory
+        for cut, weight in machine.pieces():  # the whole batch, with weight 1, unless it is too large for the memory
             with machine.autocast():
                 losses = compute(*(part[cut] for part in batch), compose=step >= c.compose_start)
             loss = total(c, losses)

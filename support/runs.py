@@ -28,7 +28,7 @@ from tqdm import tqdm
 
 from support import UserError, figures, shipped
 from support.checkpoints import load_weights, read_config, weights_of, write_checkpoint
-from support.cli import flag, note, setting_names
+from support.cli import note, setting_names, written
 from support.files import atomic, write_json
 from support.machine import Machine, MachineSettings
 
@@ -89,7 +89,9 @@ class Run:
 
         saved, ours = recipe(read_config(self.folder, type(self.config))), recipe(self.config)
         changes = "; ".join(
-            f"{flag(name)} {saved[name]}, not {ours[name]}" for name in ours if saved[name] != ours[name]
+            f"{written(name, saved[name])}, not {written(name, ours[name])}"
+            for name in ours
+            if saved[name] != ours[name]
         )
         if changes:
             raise UserError(f"{self.folder} holds a run with {changes}: repeat its flags, or choose another --out")

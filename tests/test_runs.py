@@ -145,7 +145,7 @@ def test_default_folder_and_first_lines(records, tmp_path, monkeypatch, capsys):
 
 def test_another_recipe_is_refused_and_another_machine_is_not(run, records, tmp_path):
     before = (run / "checkpoint.pt").read_bytes()
-    assert "--lr 0.002, not 0.5" in refusal(*flags("disa.py", records, run), "--lr", 0.5)
+    assert "--lr 0.002, not --lr 0.5" in refusal(*flags("disa.py", records, run), "--lr", 0.5)
     moved = shutil.copy(records, tmp_path / "moved.tfrecords")
     assert "at step 3" in command(*flags("disa.py", moved, run), "--precision", "fp32", "--accumulate", 2)
     assert "other images" in refusal(*flags("disa.py", write_tetrominoes(moved, 24, seed=1), run))
