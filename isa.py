@@ -20,10 +20,11 @@ Equation numbers are those of the DISA paper (Majellaro et al. 2025), section 2.
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from slot_attention import EPSILON, Decoder, Drawing, Encoder, Slots, SlotUpdate, compete, float32, grid
+from slot_attention import EPSILON, SA, Decoder, Drawing, Encoder, Slots, SlotUpdate, compete, float32, grid
 from support import demos, figures
 
 SMALLEST, LARGEST = 0.001, 2.0  # a scale is a divisor, and the image is 2 wide
@@ -151,9 +152,16 @@ class ISA(nn.Module):
 # A demo: python isa.py
 
 
+def pixel_error(model: SA | ISA, image: Tensor, noise: Tensor) -> Tensor:
+    """The squared error of the reconstruction, on a sample of the pixels."""
+    where = torch.randint(image[0, 0].numel(), (len(image), 192))           # (B, P)
+    target = image.flatten(2).mT.take_along_dim(where[..., None], dim=1)    # (B, P, 3)
+    return F.mse_loss(model.decode(model.encode(image, noise), where).image, target)
+
+
 def demo(fit: demos.Fit) -> Image.Image:
     """Train SA and ISA for a minute, then slide a piece across the image and draw its slot's 16 numbers."""
-    from slot_attention import SA, PixelDecoder, pixel_error
+    from slot_attention import PixelDecoder
 
     images = demos.tetrominoes(pieces=1)
     sa = SA(Encoder(3, 16, 35, stride=2), PixelDecoder(16, 32, 4, 35, 3, waves=0), dim=16, iterations=3, gain=3)

@@ -17,7 +17,7 @@ Equation numbers are those of the DISA paper (Majellaro et al. 2025), section 2.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -312,26 +312,28 @@ class SA(nn.Module):
 # A demo: python slot_attention.py
 
 
-def pixel_error(model: Any, image: Tensor, noise: Tensor) -> Tensor:
-    """The squared error of the reconstruction, on a sample of the pixels."""
-    where = torch.randint(image[0, 0].numel(), (len(image), 192))           # (B, P)
-    target = image.flatten(2).mT.take_along_dim(where[..., None], dim=1)    # (B, P, 3)
-    return F.mse_loss(model.decode(model.encode(image, noise), where).image, target)
-
-
 def demo(fit: demos.Fit) -> Image.Image:
-    """Train for a minute, then draw how four slots, one colour each, divide a scene round by round."""
-    images = demos.tetrominoes(pieces=3)
-    model = SA(Encoder(3, 32, 35, stride=2), PixelDecoder(64, 64, 4, 35, 3, waves=0), dim=64, iterations=3, gain=3)
-    fit(model, lambda image: pixel_error(model, image, torch.randn(len(image), 4, 64)), images)
+    """Draw how three slots, one colour each, divide a scene round by round.
 
-    image, noise = images[:4], torch.randn(4, 4, 64)
-    light = 0.25 + 0.75 * (image.amax(dim=1) > 0)[..., None]                # (B, H, W, 1): dims the ground
-    columns = {"image": image.permute(0, 2, 3, 1)}
+    So that a minute is enough, a feature is one lit pixel (x, y, r, g, b), and a slot draws just one such pixel.
+    """
+    images = demos.tetrominoes(pieces=3)
+    lit = images.amax(dim=1).flatten(1) > 0                                 # (B, P), 300 in each scene
+    pixels = torch.cat([grid(35).expand(len(images), -1, -1), images.sign().flatten(2).mT], dim=2)
+    scenes = pixels[lit].view(-1, 300, 5)                                   # (B, N, 5)
+    embed, attention, draw = mlp(5, 32, 32)[1:], SlotAttention(32, 32, iterations=4), mlp(32, 64, 5)
+
+    def loss(scene: Tensor) -> Tensor:
+        slots, _ = attention(embed(scene), torch.randn(len(scene), 3, 32))  # (B, K, D)
+        error = (draw(slots)[:, :, None] - scene[:, None]).square().sum(dim=3)  # (B, K, N)
+        return error.amin(dim=1).mean()  # each pixel asks only that some slot come close to it
+
+    fit(nn.ModuleList([embed, attention, draw]), loss, scenes)
+    columns, noise = {"image": images[:4].permute(0, 2, 3, 1)}, torch.randn(4, 3, 32)
     for rounds in range(1, 6):  # the same weights serve every round, so there may be more than in training
-        model.attention.iterations = rounds
-        attention = F.interpolate(model.encode(image, noise).attention.unflatten(2, (18, 18)), 35, mode="bilinear")
-        columns[f"round {rounds}"] = light * (attention.permute(0, 2, 3, 1) @ figures.PALETTE[1:5])
+        attention.iterations, picture = rounds, torch.zeros(4, 35 * 35, 3)
+        picture[lit[:4]] = attention(embed(scenes[:4]), noise)[1].mT.flatten(0, 1) @ figures.PALETTE[1:4]
+        columns[f"round {rounds}"] = picture.view(4, 35, 35, 3)
     return figures.by_column(columns)
 
 

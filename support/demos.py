@@ -25,7 +25,7 @@ def main(name: str, demo: Callable[[Fit], Image.Image], steps: int) -> None:
     def fit(model: nn.Module, loss: Callable[[Tensor], Tensor], images: Tensor) -> None:
         """On all but the first 100 images, which are left for the picture."""
         optimisers = optimiser.build(machine.place(model), lr=2e-3, muon_lr=4e-3, beta2=0.99)
-        for step in trange(args.steps, desc=f"training {type(model).__name__}", mininterval=1):
+        for step in trange(args.steps, desc="training", mininterval=1):
             with machine.autocast():
                 value = loss(images[torch.randint(100, len(images), (16,))])
             machine.backward(value)

@@ -4,9 +4,12 @@ import re
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
+import metrics
 from helpers import ROOT, command
+from support import figures, generators
 
 
 @pytest.mark.parametrize("files", ["slot_attention.py isa.py disa.py", "diffusion_decoder.py l2c.py"])
@@ -23,10 +26,13 @@ def tiles(path, side):
     return page.reshape(rows, side + 4, columns, side + 4, 3).swapaxes(1, 2)[:, :, :side, :side]
 
 
-def test_the_slot_attention_demo_draws_rounds_that_differ(tmp_path):
-    command("slot_attention.py", "--steps", 30, "--out", tmp_path / "demo.png")
-    rounds = tiles(tmp_path / "demo.png", 105)[:, 1:]
-    assert rounds.shape[1] == 5 and np.abs(rounds[:, 0] - rounds[:, 2]).mean() > 0.002
+def test_in_the_slot_attention_demo_slots_settle_on_the_pieces(tmp_path):
+    command("slot_attention.py", "--steps", 400, "--out", tmp_path / "demo.png")
+    rounds = torch.tensor(tiles(tmp_path / "demo.png", 105)[:, 1:, ::3, ::3])
+    winners = (rounds[..., None, :] - figures.PALETTE[1:4]).norm(dim=-1).argmin(dim=-1)
+    true = generators.tetrominoes(np.random.default_rng(0), 5000)["masks"][:4]
+    first, fourth = (metrics.ari(true, winners[:, index], foreground=True).mean() for index in (0, 3))
+    assert first < fourth and fourth > 0.6
 
 
 def test_in_the_isa_demo_only_sas_slot_changes_with_the_position(tmp_path):
