@@ -494,14 +494,16 @@ def edit(script: commands.Script, parser: cli.Parser) -> None:
     scenes = data.for_run(c, args)
     torch.manual_seed(0)
     image, slots = encode(c, model, commands.pick_scenes(scenes, args.scenes) if args.scenes else scenes.images[:4])
-    ends = {"reconstruction": slots} | edits(model, slots)
+    square, ends = (c.size, c.size), edits(model, slots)
+    still = {"image": image.permute(0, 2, 3, 1), "reconstruction": model.decode(slots).image.unflatten(1, square)}
 
     def page(progress: float) -> Image.Image:
-        columns = {"image": image.permute(0, 2, 3, 1)}
+        """Every edit, taken a part of the way."""
+        columns = dict(still)
         for name, end in ends.items():
             parts = zip(slots, end, strict=True)
             between = Slots._make(None if a is None or b is None else a.lerp(b, progress) for a, b in parts)
-            columns[name] = model.decode(between).image.unflatten(1, (c.size, c.size))
+            columns[name] = model.decode(between).image.unflatten(1, square)
         return figures.by_column(columns)
 
     pages = [page(progress) for progress in torch.linspace(0, 1, 10).tolist()]

@@ -137,7 +137,7 @@ Reader = Callable[[Tensor], Reading]  # takes uint8 images (B, 3, H, W) on the C
 def readings(read: Reader, scenes: Scenes, repeats: int = 1) -> Iterator[tuple[Reading, Tensor | None]]:
     """Batch by batch, with the true masks reduced to the size of the predicted ones, as L2C's code does."""
     torch.manual_seed(0)  # so that a model that samples its slots scores the same every time
-    batch = 32 if scenes.images.shape[-1] <= 64 else 8
+    batch = min(32, max(8, 65_536 // scenes.images[0, 0].numel()))  # more pixels at once would leave a CPU's caches
     for first in tqdm([*range(0, len(scenes), batch)] * repeats, "reading scenes", leave=False, delay=5, mininterval=5):
         with torch.no_grad():
             reading = read(scenes.images[first : first + batch])

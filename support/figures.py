@@ -93,6 +93,7 @@ def curves(log: Sequence[dict[str, float]]) -> Image.Image:
 
 def save_loop(pages: Sequence[Image.Image], path: Path) -> None:
     """A GIF that runs forwards and back."""
+    pages = [page.quantize(method=Image.Quantize.FASTOCTREE) for page in pages]  # once each, and the quick way
     with atomic(path) as file:
         pages[0].save(file, "GIF", save_all=True, append_images=[*pages[1:], *pages[::-1]], duration=80, loop=0)
 
