@@ -1,0 +1,147 @@
+"""The shipped runs: they open, score what their results say, and their slots mean what the papers claim."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from argparse import Namespace
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from PIL import Image
+
+import data
+import disa
+import l2c
+import metrics
+from helpers import ROOT, command, save
+
+SHIPPED = {"disa-tetrominoes": disa, "disa-multi-dsprites": disa, "l2c-textured": l2c}
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+def opened(name):
+    run = SHIPPED[name].SCRIPT.open(Namespace(run=ROOT / "pretrained" / name, best=False, slots=None, device="cpu"))
+    run.model.requires_grad_(False)
+    return run.config, run.model, data.load(run.config.dataset, "test", source="generated")
+
+
+def test_they_are_small_and_name_no_machine():
+    files = [file for file in (ROOT / "pretrained").rglob("*") if file.is_file()]
+    assert sum(file.stat().st_size for file in files) < 10e6
+    for name in SHIPPED:
+        config = json.loads((ROOT / "pretrained" / name / "config.json").read_text())
+        assert not any(os.path.isabs(value) for value in config.values() if isinstance(value, str))
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_they_score_what_their_results_say(name):
+    c, model, scenes = opened(name)
+    scores = metrics.score(partial(SHIPPED[name].read, c, model), scenes.first(96 if "sprites" in name else 256))
+    results = json.loads((ROOT / "pretrained" / name / "results.json").read_text())
+    for key in "fg_ari", "ari", "mbo":  # a part of the scenes, so within a few standard errors
+        assert scores[key] == pytest.approx(results[key], abs={"disa-tetrominoes": 0.8, "l2c-textured": 4}.get(name, 9))
+
+
+@pytest.mark.parametrize("name", ["disa-tetrominoes", "disa-multi-dsprites"])
+def test_a_texture_swap_changes_the_colours_and_keeps_the_masks(name):
+    c, model, scenes = opened(name)
+    image, slots = disa.encode(c, model, scenes.images[:64])
+    before = model.decode(slots)
+    owners = F.one_hot(before.masks.argmax(dim=1), c.slots).mT.float()
+    by_size = owners.sum(dim=2).argsort(dim=1, descending=True)
+    rows, a, b = torch.arange(64), by_size[:, 1], by_size[:, 2]
+    vectors = slots.vectors.clone()
+    vectors[rows, a, : c.dim] = slots.vectors[rows, b, : c.dim]
+    after = model.decode(slots._replace(vectors=vectors))
+    assert torch.equal(after.masks, before.masks)
+
+    def colour(pixels, slot):
+        return (owners[rows, slot, :, None] * pixels).sum(dim=1) / owners[rows, slot].sum(dim=1, keepdim=True)
+
+    own, lent, painted = colour(image.flatten(2).mT, a), colour(image.flatten(2).mT, b), colour(after.image, a)
+    differ = (own - lent).norm(dim=1) > 0.3  # false, too, for scenes of one object
+    assert differ.sum() > 20
+    assert ((painted - lent).norm(dim=1) < 0.15)[differ].float().mean() > 0.9
+
+
+def test_a_move_shifts_the_masks_centroid_by_that_much():
+    c, model, scenes = opened("disa-tetrominoes")
+    lone = scenes.images[:200] * (scenes.masks[:200, None] == 1)
+    _, slots = disa.encode(c, model, scenes.images[:200])
+    pixels = torch.cartesian_prod(torch.arange(35.0), torch.arange(35.0)).flip(1)  # x, y
+    rows, slot = torch.arange(200), (model.decode(slots).masks * lone.any(dim=1).flatten(1)[:, None]).sum(2).argmax(1)
+
+    def mask_after(shift):
+        position = slots.position.clone()
+        position[rows, slot] += shift * 2 / 34
+        return model.decode(slots._replace(position=position)).masks.argmax(dim=1) == slot[:, None]
+
+    shift = torch.tensor([3.0, -2.0])
+    target = lone.any(dim=1).roll((-2, 3), dims=(1, 2))
+    free = ~(target & (scenes.masks[:200] > 1)).flatten(1).any(1) & ~lone[..., :2, :].flatten(1).any(1).bool()
+    free &= ~lone[..., -3:].flatten(1).any(1).bool()  # it meets neither another piece nor the border
+    before, after = (mask.float() @ pixels / mask.sum(1, keepdim=True) for mask in map(mask_after, (0 * shift, shift)))
+    assert free.sum() > 50 and ((after - before - shift).norm(dim=1) < 0.3)[free].float().mean() > 0.95
+
+
+def test_probes_find_shape_and_colour_in_their_halves_and_nothing_in_shuffled_labels():
+    c, model, scenes = opened("disa-tetrominoes")
+    slots, labels = metrics.objects(partial(disa.read, c, model), scenes.first(600), one_to_one=False)
+    probe = partial(metrics.probe, metrics.DISA_PROBE._replace(steps=600), train=1200)
+    assert probe(slots[:, c.dim :], labels["shape"])["accuracy"] > 95
+    assert probe(slots[:, : c.dim], labels["color"] @ torch.tensor([1.0, 2, 4]))["accuracy"] > 95
+    shuffled = probe(slots, labels["shape"][torch.randperm(len(slots))])
+    assert shuffled["accuracy"] == pytest.approx(100 / 19, abs=3)
+
+
+def test_dropping_an_l2c_slot_erases_its_object_and_spares_the_rest():
+    c, model, scenes = opened("l2c-textured")
+    _, slots, attention = l2c.encode(c, model, scenes.images[:16])
+    by_size = attention.sum(dim=(2, 3)).argsort(dim=1, descending=True)
+    kept = slots.take_along_dim(by_size[:, [0, *range(2, c.slots)], None], dim=1)
+    change = (l2c.sample(c, model, kept) - l2c.sample(c, model, slots)).square().mean(dim=1)
+    dropped = attention.argmax(dim=1) == by_size[:, 1, None, None]
+    assert change[dropped].mean() > 5 * change[~dropped].mean()
+
+
+def test_commands_find_them_from_any_folder_and_write_beside_the_user(tmp_path):
+    before = sorted((ROOT / "pretrained").rglob("*"))
+    command("disa.py", "edit", "pretrained/disa-tetrominoes", "--scenes", 0)
+    command("l2c.py", "compose", "pretrained/l2c-textured")
+    assert {path.name for path in tmp_path.glob("runs/*/*")} == {"edit.png", "edit.gif", "compose.png"}
+    assert "| l2c, quick | 12 |" in command("metrics.py", "pretrained/l2c-textured")
+    assert sorted((ROOT / "pretrained").rglob("*")) == before
+
+
+def test_an_installed_package_runs_beside_the_users_own_data_folder(records, tmp_path):
+    source = shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "runs", "build", "*-info"))
+    pip = "-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--no-build-isolation"
+    subprocess.run([sys.executable, *pip, "--target", tmp_path / "site", source], check=True)
+    for own in "data/__init__.py", "metrics.py", "support/__init__.py":
+        (tmp_path / own).parent.mkdir(exist_ok=True)
+        (tmp_path / own).write_text("raise SystemExit('the wrong module')")
+    scenes = data.load("tetrominoes", "all", records)
+    save(scenes.images[0].permute(1, 2, 0).numpy(), tmp_path / "scene.png")
+
+    def installed(*words):
+        env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+        return subprocess.run(
+            [sys.executable, "-m", *words], env=env, check=True, capture_output=True, text=True
+        ).stdout
+
+    installed("disa", "segment", "pretrained/disa-tetrominoes", "scene.png")
+    ids = torch.frombuffer(
+        bytearray(Image.open("runs/disa-tetrominoes/segments/scene-ids.png").tobytes()), dtype=torch.uint8
+    )
+    assert metrics.ari(scenes.masks[:1], ids.view(1, 35, 35)) > 0.95
+    assert "compose.png" in installed("l2c", "compose", "pretrained/l2c-textured")
+    assert "--codes" in installed("extras.slate", "--help")
