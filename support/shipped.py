@@ -14,5 +14,5 @@ def find(name: str) -> Path:
 
 
 def outputs(run: Path) -> Path:
-    """Where commands write: in the run's folder, but never in a shipped one."""
-    return Path("runs", run.resolve().name) if run.resolve().parent == FOLDER else run
+    """Where commands write: in the run's folder, but never in a shipped one, nor in a user's run of its name."""
+    return Path("runs", f"pretrained-{run.resolve().name}") if run.resolve().parent == FOLDER else run

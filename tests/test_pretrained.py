@@ -140,7 +140,7 @@ def test_an_installed_package_runs_beside_the_users_own_data_folder(records, tmp
 
     installed("disa", "segment", "pretrained/disa-tetrominoes", "scene.png")
     ids = torch.frombuffer(
-        bytearray(Image.open("runs/disa-tetrominoes/segments/scene-ids.png").tobytes()), dtype=torch.uint8
+        bytearray(Image.open("runs/pretrained-disa-tetrominoes/segments/scene-ids.png").tobytes()), dtype=torch.uint8
     )
     assert metrics.ari(scenes.masks[:1], ids.view(1, 35, 35)) > 0.95
     assert "compose.png" in installed("l2c", "compose", "pretrained/l2c-textured")
