@@ -39,15 +39,15 @@ def test_pieces_and_processes_give_the_gradient_of_one_batch(script, records, tm
 
 def test_a_run_that_is_stopped_on_two_processes_resumes_on_one(records, tmp_path):
     def words(name):
-        return [*flags("disa.py", records, tmp_path / name, 150), *EXACT, "--lr", 1e-4]
+        return [*flags("disa.py", records, tmp_path / name, 250), *EXACT, "--lr", 1e-4]
 
     process = start(*words("moved"), launcher=TORCHRUN)
-    command(*words("one"))
     wait_for_a_save(process, tmp_path / "moved")
     process.send_signal(signal.SIGTERM)
     _, errors = process.communicate(timeout=60)
     assert f"saved at step {checkpoint(tmp_path / 'moved')['step']};" in errors
     command(*words("moved"))
+    command(*words("one"))
     moved, one = ([row["loss"] for row in checkpoint(tmp_path / name)["log"]] for name in ("moved", "one"))
     assert moved == pytest.approx(one, rel=0.02)
 
