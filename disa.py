@@ -324,14 +324,14 @@ class Reconstruction(nn.Module):
 
     def forward(self, image: Tensor, noise: Tensor,
                 where: Tensor | None = None, flicker: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        """The squared error, the slots (B, K, 2D), and the share (B, K) of the drawn pixels that each slot has."""
+        """The squared error, the slots (B, K, 2D), and the masks' logits (B, K, P) before any flicker."""
         slots = self.model.encode(image, noise)
         drawing, target = self.model.decode(slots, where), image.flatten(2).mT  # (B, P, 3)
-        areas = drawing.masks.mean(dim=2)
+        logits = drawing.logits
         if where is not None and flicker is not None:
-            drawing = drawing._replace(logits=drawing.logits + flicker)
+            drawing = drawing._replace(logits=logits + flicker)
             target = target.take_along_dim(where[..., None], dim=1)
-        return F.mse_loss(drawing.image, target), slots.vectors, areas
+        return F.mse_loss(drawing.image, target), slots.vectors, logits
 
 
 def variance_term(c: Config, vectors: Tensor, centre: Tensor) -> Tensor:
@@ -376,7 +376,7 @@ def train(c: Config) -> None:
         centre = batch_centre(model, batch[0], batch[1], machine) if strength and len(machine.cuts) > 1 else None
         for cut, weight in machine.pieces():  # the whole batch, with weight 1, unless it is too large for the memory
             with machine.autocast():
-                reconstruction, vectors, areas = reconstruct(*(part[cut] for part in batch))
+                reconstruction, vectors, logits = reconstruct(*(part[cut] for part in batch))
             losses = {"reconstruction": reconstruction}
             if c.variance:
                 mean = machine.mean(weight * vectors.detach().mean(dim=(0, 1))) if centre is None else centre
@@ -386,6 +386,7 @@ def train(c: Config) -> None:
             if c.sparsity:
                 # Ours, not the paper's. Two slots draw a sprite better than one, until long training
                 # has sharpened the decoder. As sqrt(a) + sqrt(b) > sqrt(a + b), sharing now has a price.
+                areas = logits.softmax(dim=1).mean(dim=2)                   # (B, K)
                 loss = loss + c.sparsity * ramp(c, step, 0.1, 0.3) * ((areas + 1e-4).sqrt().sum(dim=1).mean() - 1)
             machine.backward(weight * loss)
             run.add(weight, loss=loss, **losses)
