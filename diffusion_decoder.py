@@ -28,6 +28,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from slot_attention import grid, mlp
 from support import UserError, demos, figures
 from support.download import digest, download
 from support.files import cache_folder
@@ -36,6 +37,14 @@ from support.files import cache_folder
 # Adding noise, and taking it away
 
 LEVELS = 1000
+SPREAD = 0.4  # about the standard deviation of an image's pixels in [-1, 1]; only `quick` uses it
+
+
+def signal_shares() -> Tensor:
+    """Level t turns a share beta_t of the variance into noise, so alpha_bar_t of the signal is left."""
+    # These are Stable Diffusion's end points, but L2C joins them by a line, not by a parabola.
+    beta = torch.linspace(0.00085, 0.012, LEVELS)
+    return (1 - beta).cumprod(dim=0)                                        # alpha_bar (LEVELS,)
 
 
 class Diffusion(nn.Module):
@@ -43,13 +52,10 @@ class Diffusion(nn.Module):
 
     alpha_bar: Tensor
 
-    def __init__(self, denoiser: nn.Module, predicts_noise: bool = True) -> None:
+    def __init__(self, denoiser: nn.Module, predicts_noise: bool = True, low_noise_weight: float = 1) -> None:
         super().__init__()
-        self.denoiser, self.predicts_noise = denoiser, predicts_noise
-        # Level t turns a share beta_t of the variance into noise, so alpha_bar_t of the signal is left.
-        # These are Stable Diffusion's end points, but L2C joins them by a line, not by a parabola.
-        beta = torch.linspace(0.00085, 0.012, LEVELS)
-        self.register_buffer("alpha_bar", (1 - beta).cumprod(dim=0), persistent=False)
+        self.denoiser, self.predicts_noise, self.low_noise_weight = denoiser, predicts_noise, low_noise_weight
+        self.register_buffer("alpha_bar", signal_shares(), persistent=False)
 
     def amplitudes(self, t: Tensor) -> tuple[Tensor, Tensor]:
         """Of the signal and of the noise at the levels t (B,), each (B, 1, 1, 1)."""
@@ -65,7 +71,12 @@ class Diffusion(nn.Module):
         # is the same loss with w = (1 - alpha_bar) / alpha_bar: it stresses the high levels, at which
         # only the slots can help.
         guess = self.denoiser(self.add_noise(clean, t, noise), t, slots).float()
-        return F.mse_loss(guess, noise if self.predicts_noise else clean)
+        if self.predicts_noise:
+            return F.mse_loss(guess, noise)
+        # The low levels, where the prior judges, have small errors. A capped weight makes them count.
+        signal, sigma = self.amplitudes(t)
+        weight = (1 + (SPREAD * signal / sigma).square()).clamp(max=self.low_noise_weight)
+        return (weight * (guess - clean).square()).mean()
 
     def guess_clean(self, noisy: Tensor, t: Tensor, slots: Tensor) -> Tensor:
         signal, sigma = self.amplitudes(t)
@@ -97,6 +108,12 @@ def waves(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Sines and cosines (..., count) of numbers, at frequencies from 1 down to 1 / 10,000."""
     phases = values[..., None] * 10_000 ** -(torch.arange(count, device=values.device) / count)
     return phases.sin(), phases.cos()
+
+
+def smooth_places(side: int, width: int) -> Tensor:
+    """A start for learned position embeddings (T, C) in which neighbours are alike, which saves a short run time."""
+    phases = grid(side) @ (2 * torch.randn(2, width // 2))
+    return torch.cat([phases.sin(), phases.cos()], dim=1)
 
 
 def as_tokens(x: Tensor) -> Tensor:
@@ -347,6 +364,10 @@ class VAE(nn.Module):
         return vae.requires_grad_(False).eval()
 
 
+# ------------------------------------------------------------------------------------------------
+# Only for the `quick` preset: a first reading can skip this section.
+
+
 class Patches(nn.Module):
     """What the `quick` preset has for a VAE: each 4x4 patch of pixels becomes one cell of 48 channels."""
 
@@ -355,6 +376,66 @@ class Patches(nn.Module):
 
     def decode(self, latents: Tensor) -> Tensor:
         return F.pixel_shuffle(latents, 4)
+
+
+class SmallResidual(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.conv1, self.conv2 = nn.Conv2d(width, width, 3, padding=1), nn.Conv2d(width, width, 3, padding=1)
+        self.time = nn.Linear(32, width)
+        self.conv2.weight.data *= 0.2  # with no normalisation, each block must start near the identity
+
+    def forward(self, x: Tensor, time: Tensor) -> Tensor:
+        return x + self.conv2(F.relu(self.conv1(x) + self.time(time)[:, :, None, None]))
+
+
+class SmallSlotReader(nn.Module):
+    def __init__(self, width: int, side: int, slot_dim: int) -> None:
+        super().__init__()
+        self.norm, self.to_slots = nn.LayerNorm(width), Attention(width, 4, slot_dim)
+        self.places, self.mlp = nn.Parameter(smooth_places(side, width)), mlp(width, 2 * width, width)
+
+    def forward(self, x: Tensor, slots: Tensor) -> Tensor:
+        h, places = as_tokens(x), self.places.to(x.dtype)                   # (B, T, C), (T, C)
+        h = h + self.to_slots(self.norm(h) + places, slots)
+        return as_image(h + self.mlp(h + places), x.shape[2])
+
+
+class SmallDenoiser(nn.Module):
+    """The `quick` preset's denoiser: a U-Net of two levels on patches, which predicts the clean picture.
+
+    It reads the slots only on its coarse level, so it relies on what it knows of scenes. That makes it a
+    judge. One that can draw all that the slots say agrees with the surrogate, even on half an object.
+    """
+
+    alpha_bar: Tensor
+
+    def __init__(self, width: int, side: int, slot_dim: int) -> None:
+        super().__init__()
+        fine = width // 2
+        self.read_time = nn.Sequential(nn.Linear(16, 32), nn.SiLU())
+        self.first, self.before = nn.Conv2d(12, fine, 3, padding=1), SmallResidual(fine)
+        self.down, self.up = nn.Conv2d(fine, width, 2, 2), nn.ConvTranspose2d(width, fine, 2, 2)
+        self.readers = nn.ModuleList(SmallSlotReader(width, side, slot_dim) for _ in range(2))
+        self.middle = nn.ModuleList(SmallResidual(width) for _ in range(2))
+        self.after, self.last = SmallResidual(fine), nn.Conv2d(fine, 12, 3, padding=1)
+        self.register_buffer("alpha_bar", signal_shares(), persistent=False)
+
+    def forward(self, noisy: Tensor, t: Tensor, slots: Tensor) -> Tensor:
+        # Preconditioning (Karras et al. 2022): x is the clean picture plus noise of deviation sigma. The best
+        # linear guess is a multiple of x, so the network supplies only the rest, at unit size on every level.
+        alpha_bar = self.alpha_bar[t][:, None, None, None]
+        x, sigma = noisy / alpha_bar.sqrt(), (1 / alpha_bar - 1).sqrt()     # (B, 48, side, side)
+        deviation = (sigma**2 + SPREAD**2).sqrt()
+        time = self.read_time(torch.cat(waves(t / 100, 8), dim=1))          # (B, 32)
+
+        h = F.pixel_unshuffle(F.pixel_shuffle(x / deviation, 4), 2)         # (B, 12, 2 side, 2 side)
+        skip = self.before(self.first(h.contiguous(memory_format=torch.channels_last)), time)
+        h = self.down(skip)                                                 # (B, C, side, side)
+        for reader, residual in zip(self.readers, self.middle, strict=True):
+            h = residual(reader(h, slots), time)
+        rest = F.pixel_unshuffle(F.pixel_shuffle(self.last(self.after(skip + self.up(h), time)), 2), 4)
+        return (SPREAD / deviation) ** 2 * x + sigma * SPREAD / deviation * rest
 
 
 # ------------------------------------------------------------------------------------------------

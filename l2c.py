@@ -36,8 +36,21 @@ if __name__ == "__main__":  # `python -m` looks in the working folder first, whi
 
 import data
 import metrics
-from diffusion_decoder import LEVELS, VAE, Attention, Diffusion, Patches, UNet, as_image, as_tokens, gated_mlp, waves
-from slot_attention import PositionCode, SlotAttention, grid, mlp
+from diffusion_decoder import (
+    LEVELS,
+    VAE,
+    Attention,
+    Diffusion,
+    Patches,
+    SmallDenoiser,
+    UNet,
+    as_image,
+    as_tokens,
+    gated_mlp,
+    smooth_places,
+    waves,
+)
+from slot_attention import PositionCode, SlotAttention, float32, grid, mlp
 from support import UserError, cli, commands, figures, optimiser, reports, segment
 from support.machine import Machine, MachineSettings
 from support.runs import Run
@@ -63,9 +76,9 @@ class SlotEncoder(nn.Module):
     points: Tensor
 
     def __init__(self, backbone: nn.Module, channels: int, side: int, dim: int, iterations: int,
-                 implicit: bool) -> None:
+                 implicit: bool, summary: nn.Module | None = None) -> None:
         super().__init__()
-        self.backbone, self.side = backbone, side
+        self.backbone, self.side, self.summary = backbone, side, summary
         self.code, self.mlp = PositionCode(channels), mlp(channels, channels, channels)
         self.attention = SlotAttention(channels, dim, iterations, hidden=dim, bias=False, implicit=implicit)
         self.register_buffer("points", grid(side), persistent=False)
@@ -77,7 +90,8 @@ class SlotEncoder(nn.Module):
         features = as_tokens(self.backbone(image.to(memory_format=torch.channels_last)))  # (B, N, C)
         features = self.mlp(features + self.code(self.points).to(features.dtype))
         # Eq. 2: A = softmax over slots of k(z) q(S)^T / sqrt(D).  Eq. 3: S <- GRU(S, mean of v(z) under A).
-        return self.attention(features, noise)                              # slots (B, K, D), attention (B, K, N)
+        slots, attention = self.attention(features, noise)                  # (B, K, D), (B, K, N)
+        return self.summary(slots, attention, image) if self.summary else slots, attention
 
 
 def cnn_backbone(width: int, outputs: int) -> nn.Sequential:
@@ -135,9 +149,8 @@ class Transformer(nn.Module):
         super().__init__()
         self.side, self.width, self.drop = side, width, nn.Dropout(dropout)
         self.places = nn.Parameter(nn.init.trunc_normal_(torch.empty(side * side, width)))
-        if smooth:  # neighbours start alike, which a short run has no time to find out
-            phases = grid(side) @ (2 * torch.randn(2, width // 2))
-            self.places.data = torch.cat([phases.sin(), phases.cos()], dim=1)
+        if smooth:
+            self.places.data = smooth_places(side, width)
         self.read_slots = nn.Linear(slot_dim, width, bias=False)
         self.blocks = nn.ModuleList()
         for index in range(depth):
@@ -170,7 +183,7 @@ class Surrogate(nn.Module):
 
 
 class PatchDenoiser(nn.Module):
-    """The `quick` preset's denoiser: the same transformer, given the noisy cells instead of a blank token."""
+    """The same transformer as a denoiser, given the noisy cells instead of a blank token."""
 
     def __init__(self, transformer: Transformer, channels: int) -> None:
         super().__init__()
@@ -182,10 +195,83 @@ class PatchDenoiser(nn.Module):
         return as_image(self.transformer(self.read_cells(as_tokens(noisy)) + time[:, None], slots), noisy.shape[2])
 
 
+class Waves(nn.Module):
+    """A Fourier basis of J plane waves, whose frequencies learn.
+
+    The prior can merge two halves only if one slot can hold the whole object. The paper's networks learn that in
+    days. For `quick` to learn it in minutes, its slots describe, and its surrogate draws, in waves about a centre.
+    """
+
+    points: Tensor
+    RATE = 77.5  # frequencies are stored this much smaller, so that Adam's small steps can move them
+
+    def __init__(self, count: int, side: int) -> None:
+        super().__init__()
+        # A golden-angle spiral spreads them over all directions, up to a period of a tenth of the image.
+        index = torch.arange(count) + 0.5
+        self.frequencies = nn.Parameter(torch.view_as_real(torch.polar(
+            29.45 / self.RATE * (index / count) ** 0.75, 0.618034 * math.pi * index)).T.contiguous())  # (2, J)
+        self.register_buffer("points", grid(side), persistent=False)
+
+    def forward(self, points: Tensor) -> Tensor:
+        with float32(points):
+            phases = points @ (self.RATE * self.frequencies)
+            return torch.cat([phases.cos(), phases.sin()], dim=-1)          # (..., 2J)
+
+    def moved(self, amplitudes: Tensor, by: Tensor) -> Tensor:
+        """The shift theorem: moving a picture (B, K, C, 2J) `by` (B, K, 2) turns the phase of each of its waves."""
+        (a, b), (cos, sin) = amplitudes.float().chunk(2, dim=-1), self(by[:, :, None]).chunk(2, dim=-1)
+        return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1)
+
+
+class FourierSummary(nn.Module):
+    """Adds to each slot its centre, and the Fourier transform of what it attends to: a mean has no outline."""
+
+    def __init__(self, count: int, side: int, dim: int) -> None:
+        super().__init__()
+        self.side, self.waves = side, Waves(count, side)
+        self.projection = nn.Parameter(torch.zeros(4 * 2 * count, dim))
+        self.learns = True  # until --waves-start it stays zero: with it from the start, the slots tile the image
+
+    def forward(self, slots: Tensor, attention: Tensor, image: Tensor) -> Tensor:
+        with float32(slots):
+            weights = attention / attention.sum(dim=2, keepdim=True)        # (B, K, N)
+            colours = F.avg_pool2d(image, image.shape[2] // self.side).flatten(2)  # (B, 3, N)
+            centre, mean = weights @ self.waves.points, weights @ colours.mT       # (B, K, 2), (B, K, 3)
+            # Three planes hold the colours' departures from their mean, and a fourth the attention itself.
+            planes = weights[:, :, None] * F.pad(4 * (colours[:, None] - mean[..., None]), (0, 0, 0, 1), value=1)
+        amplitudes = self.waves.moved(planes @ self.waves(self.waves.points), -centre)  # (B, K, 4, 2J)
+        slots = slots + self.learns * (amplitudes.flatten(2) @ self.projection)
+        return torch.cat([2 * centre, slots[..., 2:]], dim=2)               # (B, K, D)
+
+
+class FourierSurrogate(nn.Module):
+    """The `quick` preset's D_psi: each slot draws a score and a colour in waves, and the pixels attend to them."""
+
+    damping: Tensor
+
+    def __init__(self, count: int, size: int, dim: int, hidden: int) -> None:
+        super().__init__()
+        self.size, self.waves = size, Waves(count, size)
+        self.mlp = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, hidden), nn.GELU(), nn.Linear(hidden, hidden),
+                                 nn.GELU())
+        self.amplitudes, self.level = nn.Parameter(0.02 * torch.randn(hidden, 4 * 2 * count)), nn.Linear(hidden, 4)
+        # As in natural images, fast waves start weaker.
+        damping = (1 + (10 * self.waves.frequencies.detach().norm(dim=0)).square()).rsqrt()
+        self.register_buffer("damping", damping.repeat(2))
+
+    def forward(self, slots: Tensor) -> Tensor:
+        h = self.mlp(slots)                                                 # (B, K, hidden)
+        amplitudes = self.waves.moved(self.damping * (h @ self.amplitudes).unflatten(2, (4, -1)), slots[..., :2] / 2)
+        planes = amplitudes @ self.waves(self.waves.points).T + self.level(h)[..., None]  # (B, K, 4, H W)
+        picture = (planes[:, :, :1].float().softmax(dim=1) * planes[:, :, 1:]).sum(dim=1)  # (B, 3, H W)
+        return F.pixel_unshuffle(picture.unflatten(2, (self.size, -1)), 4)  # as `Patches` would encode it
+
+
 class Model(nn.Module):
     """All that is learned. LSD is this without the surrogate."""
 
-    def __init__(self, encoder: SlotEncoder, diffusion: Diffusion, surrogate: Surrogate | None) -> None:
+    def __init__(self, encoder: SlotEncoder, diffusion: Diffusion, surrogate: nn.Module | None) -> None:
         super().__init__()
         self.encoder, self.diffusion, self.surrogate = encoder, diffusion, surrogate
 
@@ -219,7 +305,7 @@ class Config(MachineSettings):
     features: int = 192         # channels that it hands to slot attention
     stride: int = 2             # pixels from one feature to the next
     space: Literal["latent", "pixel"] = "latent"        # what the decoders draw
-    denoiser: Literal["unet", "transformer"] = "unet"   # transformer: as the surrogate, and of its depth
+    denoiser: Literal["unet", "small", "transformer"] = "unet"  # transformer: as the surrogate, and of its depth
     denoiser_width: int = 192   # Figure 3c: 192, 256, 320 or 384
     predict: Literal["noise", "clean"] = "noise"        # what the denoiser names
     width: int = 384            # of the surrogate
@@ -229,6 +315,9 @@ class Config(MachineSettings):
     gated: bool = False         # give them GEGLU instead of ReLU
     dropout: float = 0.1        # in the surrogate
     smooth_places: bool = False  # start the transformers' position vectors as waves, not noise
+    waves: int = 0              # if not 0, slots describe and the surrogate draws in so many Fourier waves
+    waves_start: int = 0        # the step from which slots learn to describe in waves
+    low_noise_weight: float = 1.0  # with --predict clean, the most that a low noise level counts in L_Diff
 
     diffusion: float = 1.0      # lambda_Diff of Eq. 9
     recon: float = 1.0          # lambda_Recon
@@ -253,11 +342,12 @@ class Config(MachineSettings):
 
 # Ours. docs/results.md gives the reason for each change.
 QUICK = dict(
-    size=32, dim=64, iterations=5, backbone="small", backbone_width=32, features=64, stride=1,
-    space="pixel", denoiser="transformer", denoiser_width=64, predict="clean",
+    size=32, dim=64, backbone="small", backbone_width=32, features=32, stride=1, waves=96, waves_start=1500,
+    space="pixel", denoiser="small", denoiser_width=64, predict="clean", low_noise_weight=4.0,
     width=64, depth=2, heads=4, expansion=2, gated=True, dropout=0.0, smooth_places=True,
-    reg=1.0, compose_start=1000, prior_group=1,
-    steps=12_000, batch_size=16, lr=1.5e-3, beta2=0.99, muon_lr=2e-3, warmup=100, cooldown=6000, clip=1.0)
+    reg=1.0, compose_start=2500, prior=1.5, prior_group=1,
+    steps=4000, batch_size=16, lr=1.5e-3, beta2=0.99, muon_lr=2e-3, warmup=100, cooldown=1500, clip=1.0)
+DURATIONS = "warmup", "cooldown", "waves_start", "compose_start"  # --steps stretches them
 
 
 def latent_shape(c: Config) -> tuple[int, int, int]:
@@ -269,7 +359,7 @@ def check(c: Config) -> None:
     """Refuse settings with which the encoder or the transformer cannot be built."""
     cli.require_positive(c, "size", "slots", "dim", "iterations", "backbone_width", "features", "stride", "width",
                          "denoiser_width", "depth", "heads", "expansion", "prior_group", "steps", "batch_size",
-                         "lr", "clip")
+                         "lr", "clip", "low_noise_weight")
     multiple = math.lcm(latent_shape(c)[2], c.stride * (8 if c.backbone == "unet" else 1))  # a U-Net halves 3 times
     cli.refuse(
         (c.size % multiple, f"--size must be a multiple of {multiple} for this model"),
@@ -283,6 +373,10 @@ def check(c: Config) -> None:
 def preset_for(given: dict[str, Any]) -> dict[str, Any]:
     preset = data.basics(given)  # dataset, preset, source, size and slots
     preset |= QUICK if preset["preset"] == "quick" else {"size": 128}
+    if preset["preset"] == "quick" and given.get("space") == "latent":  # quick's own decoders draw pixels
+        preset |= dict(waves=0, denoiser="transformer")
+    if preset["preset"] == "quick" and preset["dataset"] == "textured":  # as in the paper, some slots are spare
+        preset["slots"] = 7
     if given.get("backbone") == "cnn" and preset["preset"] == "paper":
         preset["features"] = 384
     return preset
@@ -294,11 +388,13 @@ def configure(given: dict[str, Any]) -> Config:
     if given.get("model") == "lsd":
         preset |= dict(recon=0.0, prior=0.0, reg=0.0, share_init=False)
 
-    c: Config = cli.settle(Config, preset, given, durations=("warmup", "cooldown", "compose_start"))
+    c: Config = cli.settle(Config, preset, given, DURATIONS)
     check(c)
     _, side, cell = latent_shape(c)
-    multiple = 32 if c.denoiser == "unet" else 2 * c.heads
+    multiple = {"unet": 32, "small": 4, "transformer": 2 * c.heads}[c.denoiser]
     cli.refuse(
+        (c.space == "latent" and (c.waves or c.denoiser == "small"), "--waves and --denoiser small need --space pixel"),
+        (c.denoiser == "small" and c.predict == "noise", "--denoiser small needs --predict clean"),
         (c.batch_size % 2, "--batch-size must be even, as images come in pairs"),
         (c.denoiser == "unet" and side % 8, f"--size must be a multiple of {8 * cell} for this model"),
         (c.denoiser_width % multiple, f"--denoiser-width must be a multiple of {multiple}"),
@@ -318,7 +414,8 @@ def build_encoder(c: Config) -> SlotEncoder:
             nn.Conv2d(3, width, c.stride, c.stride),
             UNet(width, c.features, [width, width, 2 * width, 4 * width], side) if c.backbone == "unet"
             else cnn_backbone(width, c.features))
-    return SlotEncoder(backbone, c.features, side, c.dim, c.iterations, c.implicit)
+    return SlotEncoder(backbone, c.features, side, c.dim, c.iterations, c.implicit,
+                       FourierSummary(c.waves, side, c.dim) if c.waves else None)
 
 
 def build_transformer(c: Config, width: int, outputs: int, dropout: float = 0) -> Transformer:
@@ -326,7 +423,9 @@ def build_transformer(c: Config, width: int, outputs: int, dropout: float = 0) -
                        expansion=c.expansion, gated=c.gated, dropout=dropout, smooth=c.smooth_places)
 
 
-def build_surrogate(c: Config) -> Surrogate:
+def build_surrogate(c: Config) -> nn.Module:
+    if c.waves:
+        return FourierSurrogate(c.waves, c.size, c.dim, c.expansion * c.width)
     return Surrogate(build_transformer(c, c.width, latent_shape(c)[0], c.dropout), c.smooth_places)
 
 
@@ -334,8 +433,10 @@ def build(c: Config) -> Model:
     channels, side, _ = latent_shape(c)
     encoder, base = build_encoder(c), c.denoiser_width
     denoiser = (UNet(channels, channels, [base, 2 * base, 4 * base, 4 * base], side, c.dim) if c.denoiser == "unet"
+                else SmallDenoiser(base, side, c.dim) if c.denoiser == "small"
                 else PatchDenoiser(build_transformer(c, base, channels), channels))
-    return Model(encoder, Diffusion(denoiser, c.predict == "noise"), build_surrogate(c) if c.model == "l2c" else None)
+    diffusion = Diffusion(denoiser, c.predict == "noise", c.low_noise_weight)
+    return Model(encoder, diffusion, build_surrogate(c) if c.model == "l2c" else None)
 
 
 @cache
@@ -368,7 +469,8 @@ def draw_batch(c: Config, pixels: Tensor, latents: Tensor) -> Batch:
     slot_noise = torch.randn(count, c.slots, c.dim, device=device)
     if c.share_init:
         # Section 3.1: from the same start, slot k tends to take the same role in both images (the
-        # ground, say). Taking each k from one image or the other then gives exactly one ground.
+        # background, say). Taking each k from one image or the other then tends to give one image's
+        # background. It is no promise: docs/results.md counts the composites with both, or with none.
         slot_noise[1::2] = slot_noise[::2]
     if c.mixing == "index":
         picks = torch.arange(c.slots, device=device) + c.slots * torch.randint(2, (count, c.slots), device=device)
@@ -426,7 +528,10 @@ class Losses(nn.Module):
         return losses
 
     def prior(self, composite: Tensor, mixed: Tensor, batch: Batch) -> Tensor:
-        """Add noise to the composite, let the denoiser repair it, and pull it towards the repair."""
+        """Add noise to the composite, let the denoiser repair it, and pull it towards the repair.
+
+        The value is no likelihood: an empty scene is the easiest to repair, and scores best. Only the gradient matters.
+        """
         diffusion = self.model.diffusion
         with torch.no_grad():  # score distillation (Poole et al. 2022): nothing flows through the judge
             noisy = diffusion.add_noise(composite, batch.prior_t, batch.prior_noise)
@@ -554,6 +659,8 @@ def train(c: Config) -> None:
 
     for step in run.steps():  # each step seeds itself, so a resumed run draws the same noise
         batch = draw_batch(c, *batches(step))
+        if model.encoder.summary:
+            model.encoder.summary.learns = step > c.waves_start
         for cut, weight in machine.pieces():  # the whole batch, with weight 1, unless it is too large for the memory
             with machine.autocast():
                 losses = compute(*(part[cut] for part in batch), compose=step >= c.compose_start)
@@ -595,32 +702,80 @@ def probe(script: commands.Script, parser: cli.Parser) -> None:
     reports.publish(args, metrics.describe(run, scenes, "attention") | {"probes": probes})
 
 
+def largest_object(attention: Tensor) -> tuple[int, list[int]]:
+    """Of one image's attention (K, h, w): the largest compact slot, and the slots that lie elsewhere."""
+    attention, points = attention.flatten(1), grid(attention.shape[1]).to(attention.device)
+    weights = F.normalize(attention, p=1, dim=1)                            # (K, N)
+    variance = (weights @ points.square() - (weights @ points).square()).sum(dim=1)  # the whole image's is 2 / 3
+    slot = int((attention.square().sum(dim=1) * (variance < 0.2)).argmax())
+    # A spare slot often holds a copy of an object, which would stay behind as a ghost.
+    return slot, (F.cosine_similarity(attention, attention[slot]) < 0.5).nonzero()[:, 0].tolist()
+
+
+def two_scenes(script: commands.Script, parser: cli.Parser) -> tuple[Any, commands.Trained, Tensor]:
+    """The arguments, the run, and the images A and B."""
+    commands.add_data_flags(parser, draws=True)
+    parser.add_argument("--scenes", nargs=2, type=cli.whole, default=[0, 1], metavar="N", help="the scenes A and B")
+    parser.add_argument("--images", nargs=2, type=Path, metavar="FILE", help="two image files instead")
+    args = parser.parse_args()
+    run = script.open(args)
+    torch.manual_seed(0)  # so that the numbers in one picture hold for the next
+    if args.images:
+        return args, run, torch.cat([segment.model_input(segment.read_photo(p), run.config.size) for p in args.images])
+    return args, run, commands.pick_scenes(data.for_run(run.config, args), args.scenes)
+
+
+@torch.no_grad()
+def judge(script: commands.Script, parser: cli.Parser) -> None:
+    """Draw the prior at work, on good mixtures of two scenes and on bad ones (Eq. 6)."""
+    args, run, pixels = two_scenes(script, parser)
+    c, model = run.config, run.model
+    if not model.surrogate:
+        raise UserError("this model has no surrogate to draw a composite; use a run of l2c")
+    image, (a, b), attention = encode(c, model, pixels, shared=True)
+    (_, a_rest), (slot, b_rest) = map(largest_object, attention)
+
+    # Good slots hold no halves, so one is made: erase the right half of B's object, and encode B again.
+    mask = F.interpolate(attention[1:, slot, None], c.size)                 # (1, 1, H, W)
+    columns = torch.arange(c.size, device=mask.device)
+    erased = (F.max_pool2d(mask, 3, 1, 1) > 0.1) & (columns > (mask * columns).sum() / mask.sum())
+    without = to_pixels(c, model.surrogate(b[None, b_rest]))
+    _, (halves,), (where,) = encode(c, model, 255 * without.where(erased, image[1:]))
+    half = F.cosine_similarity(where.flatten(1), F.interpolate(mask * ~erased, where.shape[1]).flatten()).argmax()
+    backgrounds = attention.sum(dim=(2, 3)).argmax(dim=1)
+    mixtures = {"A's own slots": a, "a whole object": torch.cat([a[a_rest], b[slot, None]]),
+                "half an object": torch.cat([a[a_rest], halves[half, None]]),
+                "two backgrounds": torch.cat([a, b[backgrounds[1], None]])}
+
+    # One repair is mostly luck. The gradient adds up over many steps, so the pull is a mean of 32.
+    t, rows = torch.linspace(c.prior_highest - 1, c.prior_lowest, 32, device=a.device).long(), []
+    for slots in mixtures.values():
+        composite = model.surrogate(slots[None])
+        noisy = model.diffusion.add_noise(composite, t, torch.randn(32, *composite.shape[1:]).to(a.device))
+        repair = model.diffusion.guess_clean(noisy, t, slots.expand(32, -1, -1)).mean(dim=0, keepdim=True)
+        before, noised, after = to_pixels(c, torch.cat([composite, noisy[16:17], repair])).permute(0, 2, 3, 1)
+        rows.append([before, noised, after, 0.5 + 3 * (after - before)])
+    path = commands.picture_folder(args) / "judge.png"
+    figures.save(figures.sheet(rows, ["composite", "noised", "repair", "pull, x 3"], list(mixtures)), path)
+    print(path)
+
+
 @torch.no_grad()
 def compose(script: commands.Script, parser: cli.Parser) -> None:
     """Draw a scene from chosen slots of two others, A and B (Figure 4).
 
     The picture numbers the slots. With no choice given, B's largest object replaces A's.
     """
-    commands.add_data_flags(parser, draws=True)
     numbers: dict[str, Any] = dict(type=cli.whole, metavar="N")
-    parser.add_argument("--scenes", nargs=2, default=[0, 1], help="which scenes are A and B", **numbers)
-    parser.add_argument("--images", nargs=2, type=Path, metavar="FILE", help="two image files instead")
     parser.add_argument("--take", nargs="*", help="slots of A to start from; by default all", **numbers)
     parser.add_argument("--drop", nargs="+", default=[], help="slots of A to leave out", **numbers)
     parser.add_argument("--add", nargs="+", default=[], help="slots of B to put in", **numbers)
-    args = parser.parse_args()
-    run = script.open(args)
+    args, run, pixels = two_scenes(script, parser)
     c, model = run.config, run.model
-    pixels = (torch.cat([segment.model_input(segment.read_photo(path), c.size) for path in args.images]) if args.images
-              else commands.pick_scenes(data.for_run(c, args), args.scenes))
-    torch.manual_seed(0)  # so that the numbers in one picture hold for the next
     image, slots, attention = encode(c, model, pixels, shared=True)
 
     if args.take is None and not args.drop and not args.add:
-        by_size = attention.sum(dim=(2, 3)).argsort(dim=1, descending=True)  # the largest of all is the ground
-        args.drop, args.add = by_size[:, 1:2].tolist()
-        # A spare slot often holds a faint copy of an object, which would stay behind as a ghost.
-        args.take = attention[0].argmax(dim=0).unique().tolist()
+        args.take, args.add = largest_object(attention[0])[1], [largest_object(attention[1])[0]]
     take = list(range(c.slots)) if args.take is None else args.take
     chosen = [(0, k) for k in take if k not in args.drop] + [(1, k) for k in args.add]
     if not chosen or max(take + args.drop + args.add) >= c.slots:
@@ -638,4 +793,4 @@ def compose(script: commands.Script, parser: cli.Parser) -> None:
 
 
 if __name__ == "__main__":
-    commands.main(SCRIPT, train, probe=probe, compose=compose)
+    commands.main(SCRIPT, train, probe=probe, compose=compose, judge=judge)

@@ -122,14 +122,14 @@ class Config(l2c.Config):
     batch_size: int = 64        # over all processes
 
     unused = ("denoiser", "denoiser_width", "predict", "diffusion", "recon", "prior", "reg", "share_init", "mixing",
-              "compose_start", "prior_lowest", "prior_highest", "prior_group")
+              "compose_start", "prior_lowest", "prior_highest", "prior_group", "low_noise_weight")
 
 
 def configure(given: dict[str, Any]) -> Config:
     preset = l2c.preset_for(given)
     if preset["preset"] == "quick":
         preset["codes"] = 512
-    c: Config = cli.settle(Config, preset, given, durations=("warmup", "cooldown"))
+    c: Config = cli.settle(Config, preset, given, l2c.DURATIONS)
     l2c.check(c)
     cli.require_positive(c, "codes")
     data.enough_slots(c, given)
@@ -168,6 +168,8 @@ def train(c: Config) -> None:
 
     for step in run.steps():
         batch = batch_of(step)
+        if model.encoder.summary:
+            model.encoder.summary.learns = step > c.waves_start
         for cut, weight in machine.pieces():
             with machine.autocast():
                 loss = compute(*(part[cut] for part in batch))

@@ -127,7 +127,7 @@ class Config(l2c.Config):
     second_phase: int = 140_000  # steps of the surrogate alone
 
     unused = ("backbone", "backbone_width", "features", "space", "denoiser", "denoiser_width", "predict",
-              "compose_start")
+              "waves", "waves_start", "low_noise_weight", "compose_start")
 
 
 # Ours: small enough to try on a laptop, apart from Stable Diffusion itself. It has not been tuned.

@@ -98,7 +98,7 @@ def test_train_resume_score_and_tabulate(script, model, words, tmp_path, monkeyp
 
 def small_slate():
     torch.manual_seed(0)
-    return slate.build(slate.configure(dict(dataset="textured", preset="quick", codes=8, size=16))).eval()
+    return slate.build(slate.configure(dict(dataset="textured", preset="quick", codes=8, size=16, waves=0))).eval()
 
 
 def test_the_transformer_cannot_see_later_tokens():

@@ -15,7 +15,7 @@ def seed():
 
 
 def make(count=4, **flags):
-    config = l2c.configure(dict(dataset="textured", preset="quick", **flags))
+    config = l2c.configure(dict(dataset="textured", preset="quick", slots=5, **flags))
     pixels = torch.randint(256, (count, 3, config.size, config.size))
     return config, l2c.build(config), l2c.draw_batch(config, pixels, Patches().encode(pixels / 127.5 - 1))
 
@@ -52,10 +52,13 @@ def test_where_each_gradient_goes(loss, reaches):
 
 
 @pytest.mark.parametrize(
-    "flags", [{}, dict(backbone="unet", denoiser="unet", denoiser_width=32, stride=2, size=64, predict="noise")]
+    "flags",
+    [{}, dict(backbone="unet", denoiser="unet", denoiser_width=32, stride=2, size=64, predict="noise", waves=0)],
 )
 def test_every_weight_but_the_gaussian_learns_in_mixed_precision(flags):
     config, model, batch = make(2, **flags)
+    if model.encoder.summary:  # as after its first step
+        nn.init.normal_(model.encoder.summary.projection, std=0.01)
     with torch.autocast("cpu", cache_enabled=False):
         losses = l2c.Losses(config, model, Patches())(*batch)
     sum(losses.values()).backward()
@@ -67,7 +70,7 @@ def test_every_weight_but_the_gaussian_learns_in_mixed_precision(flags):
 
 
 def test_prior_has_the_gradient_of_equation_6():
-    config, model, pairs = make(predict="noise")
+    config, model, pairs = make(predict="noise", denoiser="transformer")
     batch, slots = l2c.Batch(*(part.flatten(0, 1) for part in pairs)), torch.randn(4, 5, 64)
     composite = torch.randn_like(batch.latents, requires_grad=True)
     l2c.Losses(config, model, Patches()).prior(composite, slots, batch).backward()
@@ -107,6 +110,42 @@ def test_mixing(mixing):
     assert (mixed // 200 == names // 200).all() and all(len(set(row)) == 5 for row in mixed.tolist())
     assert (mixed // 100 == names // 100).float().mean() == pytest.approx(0.5, abs=0.04)
     assert (mixed % 100 == names % 100).all() == torch.equal(*batch.slot_noise.unbind(1)) == (mixing == "index")
+
+
+def test_the_denoising_loss_weighs_low_levels_up_to_its_cap():
+    diffusion, clean = Diffusion(lambda noisy, t, slots: 0 * noisy, False, low_noise_weight=4), torch.ones(1, 1, 1, 1)
+    left = np.cumprod(1 - np.linspace(0.00085, 0.012, 1000))
+    losses = [diffusion.loss(clean, torch.tensor([t]), clean, None) for t in (0, 200, 999)]
+    assert losses == pytest.approx([4, 1 + 0.16 * left[200] / (1 - left[200]), 1], rel=1e-3)
+
+
+def test_a_small_denoiser_that_adds_nothing_is_the_best_linear_guess():
+    diffusion = make()[1].diffusion
+    nn.init.zeros_(diffusion.denoiser.last.weight), nn.init.zeros_(diffusion.denoiser.last.bias)
+    clean, t = 0.4 * torch.randn(32, 48, 8, 8), torch.full((32,), 150)
+    noisy = diffusion.add_noise(clean, t, torch.randn_like(clean))
+    slope = (noisy * clean).sum() / noisy.square().sum()
+    torch.testing.assert_close(
+        diffusion.guess_clean(noisy, t, torch.randn(32, 5, 64)), slope * noisy, rtol=0.03, atol=0
+    )
+
+
+def test_the_fourier_summary_and_surrogate_move_with_their_object():
+    _, model, _ = make()
+    summary, slots, step = model.encoder.summary, torch.randn(1, 1, 64), torch.tensor([3, 5]) * 2 / 31
+    nn.init.normal_(summary.projection, std=0.1)
+    image, attention = torch.rand(1, 3, 32, 32), nn.functional.pad(torch.rand(1, 1, 8, 8), (4, 20, 4, 20))
+    before, after = (
+        summary(slots, attention.roll(by, (2, 3)).flatten(2), image.roll(by, (2, 3))) for by in ((0, 0), (5, 3))
+    )
+    torch.testing.assert_close(after, before + nn.functional.pad(2 * step, (0, 62)), atol=1e-4, rtol=0)
+    assert (before - slots)[..., 2:].abs().mean() > 0.1
+
+    waves, amplitudes = model.surrogate.waves, torch.randn(1, 1, 1, 192)
+    before, after = (
+        (a @ waves(waves.points).T).view(32, 32) for a in (amplitudes, waves.moved(amplitudes, step[None, None]))
+    )
+    torch.testing.assert_close(after[5:, 3:], before[:-5, :-3], atol=1e-3, rtol=0)
 
 
 def test_the_sampler_draws_from_the_denoisers_distribution():

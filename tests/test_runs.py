@@ -4,6 +4,7 @@ import csv
 import errno
 import json
 import os
+import re
 import shutil
 import signal
 import time
@@ -18,7 +19,7 @@ from support import UserError, cache, checkpoints, runs
 
 TINY = {
     "disa.py": "--size 16 --channels 16 --dim 16 --decoder-channels 16 --pixels 32 --iterations 2",
-    "l2c.py": "--size 16 --dim 16 --width 16 --denoiser-width 16 --depth 1 --backbone-width 16 --features 16",
+    "l2c.py": "--size 16 --dim 16 --width 16 --denoiser-width 16 --waves 8 --backbone-width 16 --features 16",
 }
 both = pytest.mark.parametrize("script", TINY)
 
@@ -225,12 +226,21 @@ def test_a_run_that_format_1s_first_release_left_unfinished_goes_on(records, tmp
     def words(name):
         return *flags("disa.py", records, tmp_path / name, 6), "--precision", "fp32", "--texture-width", 16
 
-    shutil.copytree(ROOT / "tests/format1", tmp_path / "old")
+    shutil.copytree(ROOT / "tests/format1/disa", tmp_path / "old")
     assert checkpoint(tmp_path / "old")["step"] == 3
     command(*words("old"))
     command(*words("new"))
     old, new = ([row["loss"] for row in checkpoint(tmp_path / name)["log"]] for name in ("old", "new"))
     assert len(old) == 6 and old == pytest.approx(new, rel=1e-3)
+
+
+def test_an_l2c_run_of_format_1_goes_on_with_the_flags_that_the_refusal_names(records, tmp_path):
+    folder = shutil.copytree(ROOT / "tests/format1/l2c", tmp_path / "old")
+    words = *flags("l2c.py", records, folder, 6), "--precision", "fp32"
+    assert "at step 3" in command("l2c.py", "eval", folder, "--data", records, "--split", "all")
+    command(*words, *" ".join(re.findall(r"(--[\w-]+ \S+), not", refusal(*words))).split())
+    unbroken = [4.08417, 4.01215, 3.94073, 3.92189, 3.9044, 3.78904]  # from the release that saved it
+    assert [row["loss"] for row in checkpoint(folder)["log"]] == pytest.approx(unbroken, rel=1e-3)
 
 
 @pytest.mark.parametrize(
