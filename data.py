@@ -13,8 +13,8 @@ Shapes:  N scenes   H, W pixels   E entities: the background, then the objects
 """
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from argparse import Namespace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -23,29 +23,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from support import UserError, cache, cli, figures, generators, images, sources
-from support.cache import Arrays, Block
-from support.download import download
-from support.files import cache_folder
-from support.machine import Machine, choose_device
+from support import UserError, note
+from support.datasets import generators, sources
+from support.datasets.sources import GENERATED, Dataset
+from support.interface import cli, figures
 from support.readers import bdd100k, clevrtex, deepmind, folder, msn, ptr, superclevr
+from support.training.machine import Machine, choose_device
+from support.training.settings import Recipe
 
 # ------------------------------------------------------------------------------------------------
 # The table
-
-
-@dataclass(frozen=True)
-class Dataset:
-    size: int   # the side of an image in the papers
-    slots: int  # at least one for each object, and one for the background
-    read: Callable[..., Iterable[Block]] | None = None
-    # Scenes by number, so that a missing file cannot shift a split. If empty, the files name their split.
-    splits: dict[str, range] = field(default_factory=dict)
-    files: str = "*"                                    # which archives or record files in a folder to read
-    urls: dict[str, str] = field(default_factory=dict)  # address -> size
-    fetch_from: str = ""                                # where a person must go, if there is no address
-    generate: Callable[..., Arrays] | None = None
-
 
 DEEPMIND = "https://storage.googleapis.com/multi-object-datasets"
 OXFORD = "https://thor.robots.ox.ac.uk/datasets/clevrtex"
@@ -54,7 +41,6 @@ SUPER_CLEVR = "https://huggingface.co/datasets/RyanWW/Super-CLEVR/resolve/main"
 # DISA has no validation set for DeepMind's files, so ours is the records after its test set.
 SPRITES = {"train": range(60_000), "test": range(60_000, 60_320), "val": range(60_320, 61_320)}
 CLEVR = {"train": range(70_000), "test": range(70_000, 85_000), "val": range(85_000, 87_000)}
-GENERATED = {"train": range(60_000), "val": range(60_000, 61_000), "test": range(61_000, 63_000)}
 
 
 def clevrtex_variant(variant: str, count: int, size: str) -> Dataset:
@@ -125,65 +111,7 @@ def held_out(name: str, split: str) -> tuple[str, str]:
 
 
 # ------------------------------------------------------------------------------------------------
-# From files to arrays
-
-
-def generated(dataset: Dataset, size: int, numbers: range) -> Iterator[Block]:
-    """Each thousand scenes have a random stream of their own, so the splits share none."""
-    assert dataset.generate
-    drawn_size = size if dataset.generate is generators.textured else dataset.size
-    for first in numbers[::1000]:
-        arrays = dataset.generate(np.random.default_rng(first + 1), 1000, drawn_size)
-        yield [cache.key(first + i) for i in range(1000)], images.resized(arrays, size)
-
-
-def downloaded(name: str, dataset: Dataset) -> list[Path]:
-    if not dataset.urls:
-        hint = f"fetch it from {dataset.fetch_from}" if dataset.fetch_from else "a folder of your images"
-        raise UserError(f"{name} needs --data PATH: {hint}")
-    instead = "--source generated" if dataset.generate else "--dataset textured"
-    advice = f"fetch the files yourself and name them with --data PATH; {instead} needs no download and runs now"
-    if len(dataset.urls) > 1:
-        cli.note(f"{name} is {len(dataset.urls)} files: {' + '.join(dataset.urls.values())}")
-    home = cache_folder() / "downloads" / name
-    return [download(url, home / url.rsplit("/", 1)[1], size, advice) for url, size in dataset.urls.items()]
-
-
-def converted(name: str, path: Path | None, source: str, size: int, split: str) -> Arrays:
-    """Scenes sorted by key, from the cache: all of a dataset's splits, or just this one if it is generated."""
-    dataset = DATASETS[name]
-    if source == "generated":
-        numbers = GENERATED.get(split, range(GENERATED["test"].stop))
-        draw = partial(generated, dataset, size, numbers)
-        return cache.cached(f"{name}-generated-{size}-{split}", None, draw, len(numbers))
-    assert dataset.read
-    read, title = partial(dataset.read, size=size), f"{name}-{size}"
-    needed = None if split == "all" else max((numbers.stop for numbers in dataset.splits.values()), default=None)
-    if "tfrecord" in dataset.files:  # up to a million records, of which the splits need the first few
-        read, title = partial(read, stop=needed), f"{title}-{needed or 'all'}"
-    if not path:  # the downloads are no part of the state, so they may be deleted once converted
-        return cache.cached(title, None, lambda: read(downloaded(name, dataset)), needed)
-    paths = sources.locate(path, dataset.files)
-    title += f"-{cache.short_hash(path.resolve())}"
-    return cache.cached(title, sources.state_of(paths), partial(read, paths), needed)
-
-
-def rows_of(arrays: Arrays, split: str, numbers: range | None, where: str) -> slice:
-    """A split is one stretch of the sorted keys: a range of numbers, a group such as "val/", or everything."""
-    keys = arrays["keys"]
-    low, high = ("", "\U0010ffff") if split == "all" else (f"{split}/", f"{split}0")  # "0" sorts just after "/"
-    if numbers:
-        low, high = cache.key(numbers.start), cache.key(numbers.stop)
-        present = {*keys.tolist(), *arrays.get("seen.only", [])}  # "seen": scenes that a reader filtered out
-        if missing := [number for number in numbers if cache.key(number) not in present]:
-            raise UserError(f"{where} lacks {len(missing):,} of the {len(numbers):,} scenes of the {split} split, from "
-                            f"number {missing[0]:,}: add the missing part, or use --split all for whatever is there")
-    if orphans := [key for key in arrays.get("masks.only", []) if low <= key < high]:
-        cli.note(f"{len(orphans):,} scenes of {where} have a mask but no image and are left out, first {orphans[0]}")
-    first, stop = np.searchsorted(keys, [low, high])
-    if first == stop:
-        raise UserError(f"{where} has no scenes in the {split} split: add them, or use --split all")
-    return slice(first, stop)
+# A split as tensors
 
 
 @dataclass
@@ -202,6 +130,11 @@ class Scenes:
         return replace(self, images=self.images[:count], masks=None if self.masks is None else self.masks[:count],
                        properties={name: values[:count] for name, values in self.properties.items()})
 
+    def chosen(self, numbers: list[int]) -> Tensor:
+        if max(numbers) >= len(self):
+            raise UserError(f"there is no scene {max(numbers)}: the split has {len(self):,}, counted from 0")
+        return self.images[numbers]
+
     def most_objects(self) -> int:
         """In any of the first thousand scenes; 0 without masks."""
         if self.masks is None:
@@ -219,19 +152,20 @@ def load(name: str, split: str, path: str | Path | None = None, *,
     """A split (train, val, test or all) as tensors on the CPU, which the system reads in as they are used."""
     dataset = lookup(name)
     if dataset.read and dataset.generate and not (source or path):
-        cli.note(f"these {name} scenes are generated look-alikes; the source 'official' downloads DeepMind's file")
+        note(f"these {name} scenes are generated look-alikes; the source 'official' downloads DeepMind's file")
     source = choose_source(name, path, source)
     splits = GENERATED if source == "generated" else dataset.splits
     known = [*(splits or ("train", "val", "test")), "all"]
     if split not in known:
         raise UserError(f"{name} has no split {split!r}, only {', '.join(known)}")
 
-    arrays = converted(name, Path(path).expanduser() if path else None, source, size or dataset.size, split)
+    path = Path(path).expanduser() if path else None
+    arrays = sources.converted(name, dataset, path, source, size or dataset.size, split)
     where = str(path or f"the {name} download")
     if not len(arrays["keys"]):
         raise UserError(f"{where} holds no images in a layout of --dataset {name}: see docs/datasets.md"
                         + ("" if name == "folder" else ", or use --dataset folder for any images"))
-    rows = rows_of(arrays, split, splits.get(split), where)
+    rows = sources.rows_of(arrays, split, splits.get(split), where)
 
     # A split has a label for every scene or for none. Only "all" may mix the two kinds, and then has none.
     tensors = {}
@@ -255,26 +189,27 @@ def basics(given: dict[str, Any]) -> dict[str, Any]:
     preset = given.get("preset") or ("paper" if choose_device(given.get("device", "auto")).type == "cuda" else "quick")
     preferred = "official" if preset == "paper" else "generated"
     source = choose_source(name, given.get("data"), given.get("source"), preferred)
-    return {"dataset": name, "preset": preset, "source": source, "size": dataset.size, "slots": dataset.slots}
+    names = dict(dataset=name, model=given["model"], preset=preset, source=source)
+    return names | dict(size=dataset.size, slots=dataset.slots)
 
 
-def enough_slots(config: Any, given: dict[str, Any]) -> None:
+def enough_slots(config: Recipe, given: dict[str, Any]) -> None:
     """No table knows how many objects the user's own images have, but their masks do."""
     if config.dataset == "folder" and "slots" not in given:
         scenes = load("folder", config.split, config.data, size=config.size)
         config.slots = max(config.slots, scenes.most_objects() + 1)
 
 
-def for_training(config: Any) -> list[Scenes]:
+def for_training(config: Recipe) -> list[Scenes]:
     """The scenes that a run trains on, is watched on, and is scored on: a fault in any shows at the start."""
     splits = [load(config.dataset, split, config.data, source=config.source, size=config.size)
               for split in (config.split, *held_out(config.dataset, config.split))]
     if config.slots <= (objects := splits[0].most_objects()):
-        cli.note(f"--slots {config.slots} is too few: these scenes have up to {objects} objects and a background")
+        note(f"--slots {config.slots} is too few: these scenes have up to {objects} objects and a background")
     return splits
 
 
-def for_run(config: Any, args: Any, split: str | None = None) -> Scenes:
+def for_run(config: Recipe, args: Namespace, split: str | None = None) -> Scenes:
     """The scenes that a trained run was scored on, unless the command names others."""
     name = args.dataset or config.dataset
     same = name == config.dataset and not args.data and args.source in (None, config.source)
@@ -283,15 +218,17 @@ def for_run(config: Any, args: Any, split: str | None = None) -> Scenes:
     return load(name, split, path, source=choose_source(name, path, args.source, config.source), size=config.size)
 
 
-def cached_latents(scenes: Scenes, vae: Any, device: torch.device) -> Tensor:
-    """L2C's VAE is frozen, so each image is encoded once, and the result is kept on disk."""
-    def blocks() -> Iterator[Block]:
-        for index, pixels in enumerate(scenes.images.split(16)):
-            latents = vae.encode(pixels.to(device) / 127.5 - 1)
-            yield [cache.key(16 * index + i) for i in range(len(pixels))], {"latents": latents.cpu().numpy()}
-
-    name = f"{scenes.dataset}-latents-{cache.short_hash((scenes.split, scenes.images.shape, scenes.fingerprint))}"
-    return torch.from_numpy(cache.cached(name, vae.SHA256, blocks, len(scenes))["latents"])
+def for_probe(config: Recipe, args: Namespace) -> tuple[Scenes, Scenes]:
+    """The scenes that a probe learns from, and the others on which it is scored."""
+    test = for_run(config, args)
+    if test.split != "all":
+        scenes = for_run(config, args, "train")
+    else:  # such a file has no training split beside it, so the probe learns from the run's own scenes
+        scenes = load(config.dataset, config.split, config.data, source=config.source, size=config.size)
+    same = scenes.fingerprint == test.fingerprint and (test.source != "generated" or test.split in ("train", "all"))
+    if same or scenes.dataset != test.dataset:
+        raise UserError("a probe learns from a dataset's train split, and must be scored on other scenes of it")
+    return scenes, test
 
 
 class Batches:
@@ -325,14 +262,15 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
 # The command
 
 
+@cli.plain_errors()
 def main() -> None:
     parser = cli.Parser("data.py", "Prepare a dataset, print its counts, and draw a preview.")
     parser.add_argument("--dataset", required=True, metavar="NAME", help=", ".join(DATASETS))
-    parser.add_argument("--data", metavar="PATH", help="files already on disk")
-    parser.add_argument("--source", choices=["official", "generated"], help="by default generated, given a choice")
-    parser.add_argument("--split", metavar="NAME", help="by default, each one that a training run uses")
-    parser.add_argument("--size", type=cli.whole, metavar="N", help="the side of an image; by default the papers'")
-    parser.add_argument("--out", type=Path, metavar="FILE", help="the preview; by default runs/DATASET-preview.png")
+    parser.add_argument("--data", metavar="PATH", help="Read the dataset from these files on disk.")
+    parser.add_argument("--source", choices=["official", "generated"], help="Given a choice, generated is the default.")
+    parser.add_argument("--split", metavar="NAME", help="Prepare this split, not each one that training uses.")
+    parser.add_argument("--size", type=cli.whole, metavar="N", help="Resize images to this side, not to the papers'.")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="The preview goes here, not to runs/.")
     args = parser.parse_args()
 
     usual = ["test"] if args.dataset == "clevrtex-outd" else dict.fromkeys(["train", *held_out(args.dataset, "train")])
@@ -353,5 +291,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with cli.plain_errors():
-        main()
+    main()

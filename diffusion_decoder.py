@@ -1,7 +1,7 @@
 """A diffusion model as a slot decoder (Latent Slot Diffusion, Jiang et al. 2023).
 
 A broadcast decoder is too weak to draw textured scenes. A diffusion model is not: noise is added
-to a picture, and a network learns to name that noise. The slots are its only other input, so the
+to a picture, and a network learns to predict that noise. The slots are its only other input, so the
 more they say about the scene, the better it does, and that trains the encoder. To save work, the
 picture is first shrunk to a small grid of latents by Stable Diffusion's frozen autoencoder.
 
@@ -29,9 +29,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from slot_attention import grid, mlp
-from support import UserError, demos, figures
-from support.download import digest, download
-from support.files import cache_folder
+from support.datasets.download import weights_file
+from support.interface import cli, demos, figures
 
 # ------------------------------------------------------------------------------------------------
 # Adding noise, and taking it away
@@ -48,7 +47,7 @@ def signal_shares() -> Tensor:
 
 
 class Diffusion(nn.Module):
-    """The noise schedule around a `denoiser(noisy, t, slots)`, which names the noise or the clean picture."""
+    """The noise schedule around a `denoiser(noisy, t, slots)`, which predicts the noise or the clean picture."""
 
     alpha_bar: Tensor
 
@@ -67,7 +66,7 @@ class Diffusion(nn.Module):
         return signal * clean + sigma * noise                               # x_t
 
     def loss(self, clean: Tensor, t: Tensor, noise: Tensor, slots: Tensor) -> Tensor:
-        # Eq. 4: L_Diff = w(t) |D(x_t, t, S) - noise|^2, with w = 1. Naming the clean picture instead
+        # Eq. 4: L_Diff = w(t) |D(x_t, t, S) - noise|^2, with w = 1. Predicting the clean picture
         # is the same loss with w = (1 - alpha_bar) / alpha_bar: it stresses the high levels, at which
         # only the slots can help.
         guess = self.denoiser(self.add_noise(clean, t, noise), t, slots).float()
@@ -104,13 +103,13 @@ class Diffusion(nn.Module):
 # Blocks, shared by the denoiser, the VAE and L2C's image encoder
 
 
-def waves(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Sines and cosines (..., count) of numbers, at frequencies from 1 down to 1 / 10,000."""
+def sinusoids(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """A sinusoidal embedding: sines and cosines (..., count) of numbers, at frequencies from 1 down to 1 / 10,000."""
     phases = values[..., None] * 10_000 ** -(torch.arange(count, device=values.device) / count)
     return phases.sin(), phases.cos()
 
 
-def smooth_places(side: int, width: int) -> Tensor:
+def smooth_positions(side: int, width: int) -> Tensor:
     """A start for learned position embeddings (T, C) in which neighbours are alike, which saves a short run time."""
     phases = grid(side) @ (2 * torch.randn(2, width // 2))
     return torch.cat([phases.sin(), phases.cos()], dim=1)
@@ -200,7 +199,7 @@ class SlotReader(nn.Module):
         self.mlp, self.leave = gated_mlp(width, 4 * width, width), nn.Linear(width, width)
         # A cell must know where it is to find the slot that lies there, and convolutions don't tell it.
         x, y = torch.meshgrid(torch.arange(side), torch.arange(side), indexing="xy")
-        place = torch.cat([*waves(x.flatten(), width // 4), *waves(y.flatten(), width // 4)], dim=1)
+        place = torch.cat([*sinusoids(x.flatten(), width // 4), *sinusoids(y.flatten(), width // 4)], dim=1)
         self.register_buffer("place", place, persistent=False)              # (T, C)
 
     def forward(self, x: Tensor, slots: Tensor) -> Tensor:
@@ -234,8 +233,8 @@ class Stage(nn.Module):
 
 
 class UNet(nn.Module):
-    """Halve the picture level by level, then double it again. Each stage's output on the way down is
-    handed across to the way up, so the result has both the wide view and the fine detail.
+    """Halve the picture level by level, then double it again. Each stage's output on the way down reaches
+    the way up by a skip connection, so the result has both the wide view and the fine detail.
 
     With a `slot_dim` it is the denoiser. Without, it has no time and no slots, and is L2C's image encoder.
     """
@@ -252,15 +251,15 @@ class UNet(nn.Module):
         def stage(a: int, b: int, level: int) -> Stage:
             return Stage(Residual(a, b, time_dim), SlotReader(b, side >> level, base) if slot_dim else None)
 
-        # `handed` lists the width of everything that the way down hands across.
+        # `skips` lists the width of each skip connection.
         self.first = nn.Conv2d(inputs, base, 3, padding=1)
-        self.down, self.up, handed, last = nn.ModuleList(), nn.ModuleList(), [base], len(widths) - 1
+        self.down, self.up, skips, last = nn.ModuleList(), nn.ModuleList(), [base], len(widths) - 1
         for level, width in enumerate(widths):
-            self.down.extend([stage(handed[-1], width, level), stage(width, width, level)])
-            handed += [width, width]
+            self.down.extend([stage(skips[-1], width, level), stage(width, width, level)])
+            skips += [width, width]
             if level < last:
                 self.down.append(Stage(resize=nn.Conv2d(width, width, 3, stride=2, padding=1)))
-                handed.append(width)
+                skips.append(width)
 
         # Table 3 gives the image encoder 8 heads; the released code has heads of 8 channels.
         attention = SlotReader(width, side >> last, base) if slot_dim else SelfAttention(width, width // 8)
@@ -269,7 +268,7 @@ class UNet(nn.Module):
 
         for level in reversed(range(len(widths))):
             for _ in range(3):
-                self.up.append(stage(width + handed.pop(), widths[level], level))
+                self.up.append(stage(width + skips.pop(), widths[level], level))
                 width = widths[level]
             if level:
                 self.up[-1].resize = upsample(width)
@@ -278,16 +277,74 @@ class UNet(nn.Module):
     def forward(self, x: Tensor, t: Tensor | None = None, slots: Tensor | None = None) -> Tensor:
         time = None
         if t is not None:  # (B,) levels become (B, 4 base) vectors
-            sines, cosines = waves(t, self.base // 2)
+            sines, cosines = sinusoids(t, self.base // 2)
             time, slots = self.read_time(torch.cat([cosines, sines], dim=1)), self.read_slots(slots)
-        handed = [x := self.first(x)]
+        skips = [x := self.first(x)]
         for stage in self.down:
-            handed.append(x := stage(x, time, slots))
+            skips.append(x := stage(x, time, slots))
         for stage in self.middle:
             x = stage(x, time, slots)
         for stage in self.up:
-            x = stage(torch.cat([x, handed.pop()], dim=1), time, slots)
+            x = stage(torch.cat([x, skips.pop()], dim=1), time, slots)
         return self.last(x)
+
+
+# ------------------------------------------------------------------------------------------------
+# The transformer, of which l2c.py makes its surrogate decoder
+
+
+def start_as_released(module: nn.Module) -> None:
+    """Xavier weights and zero biases, but Kaiming weights before a ReLU."""
+    before_relu = {a for parent in module.modules() if isinstance(parent, nn.Sequential)
+                   for a, b in pairwise(parent.children()) if isinstance(b, nn.ReLU)}
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear):
+            (nn.init.kaiming_uniform_ if layer in before_relu else nn.init.xavier_uniform_)(layer.weight)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+
+
+class TransformerBlock(nn.Module):
+    def __init__(self, width: int, heads: int, feed_forward: nn.Sequential, dropout: float, first: bool) -> None:
+        super().__init__()
+        self.first, self.drop = first, nn.Dropout(dropout)
+        self.norm1, self.among_cells = nn.LayerNorm(width), Attention(width, heads, out_bias=False, dropout=dropout)
+        self.norm2, self.to_slots = nn.LayerNorm(width), Attention(width, heads, out_bias=False, dropout=dropout)
+        self.mlp = feed_forward
+
+    def forward(self, x: Tensor, slots: Tensor) -> Tensor:
+        normed = self.norm1(x)                                              # (B, T, C)
+        # In the released code, the first block also normalises the stream that it adds to.
+        x = (normed if self.first else x) + self.drop(self.among_cells(normed))
+        x = x + self.drop(self.to_slots(self.norm2(x), slots))
+        return x + self.drop(self.mlp(x))
+
+
+class Transformer(nn.Module):
+    """One token for each of the side x side latent cells. The tokens read each other and the slots."""
+
+    def __init__(self, side: int, outputs: int, slot_dim: int, width: int, depth: int, heads: int, *,
+                 expansion: int = 4, gated: bool = False, dropout: float = 0, smooth: bool = False) -> None:
+        super().__init__()
+        self.side, self.width, self.drop = side, width, nn.Dropout(dropout)
+        self.places = nn.Parameter(nn.init.trunc_normal_(torch.empty(side * side, width)))
+        if smooth:
+            self.places.data = smooth_positions(side, width)
+        self.read_slots = nn.Linear(slot_dim, width, bias=False)
+        self.blocks = nn.ModuleList()
+        for index in range(depth):
+            feed_forward = (gated_mlp if gated else mlp)(width, expansion * width, width)
+            self.blocks.append(block := TransformerBlock(width, heads, feed_forward, dropout, first=index == 0))
+            start_as_released(block)
+            for branch in block.among_cells.out, block.to_slots.out, block.mlp[-1]:
+                branch.weight.data *= (3 * depth) ** -0.5  # the sum of all branches starts at unit size
+        self.out = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, outputs))
+
+    def forward(self, tokens: Tensor, slots: Tensor) -> Tensor:
+        x, slots = self.drop(tokens + self.places[: tokens.shape[1]]), self.read_slots(slots)  # (B, T, C), (B, K, C)
+        for block in self.blocks:
+            x = block(x, slots)
+        return self.out(x).float()                                          # (B, T, outputs)
 
 
 # ------------------------------------------------------------------------------------------------
@@ -344,14 +401,8 @@ class VAE(nn.Module):
     @classmethod
     def pretrained(cls, path: str | Path | None = None) -> "VAE":
         """The published weights: from `path`, the file or its folder, or else downloaded once."""
-        name = cls.URL.rsplit("/", 1)[1]
-        if not path:
-            advice = "fetch the file yourself and name it with --vae PATH; --preset quick needs no VAE"
-            path = download(cls.URL, cache_folder() / "downloads/sd-vae-ft-ema" / name, "335 MB", advice, cls.SHA256)
-        file = Path(path).expanduser()
-        file = file / name if file.is_dir() else file
-        if digest(file) != cls.SHA256:
-            raise UserError(f"{file} is not the published sd-vae-ft-ema, or is cut off: its SHA-256 is wrong")
+        advice = "fetch the file yourself and name it with --vae PATH; --preset quick needs no VAE"
+        file = weights_file(cls.URL, cls.SHA256, "335 MB", advice, path)
 
         def letters(key: str) -> str:
             """Our names and the file's differ in little but punctuation."""
@@ -378,6 +429,19 @@ class Patches(nn.Module):
         return F.pixel_shuffle(latents, 4)
 
 
+class PatchDenoiser(nn.Module):
+    """The same transformer as a denoiser, given the noisy cells instead of a blank token."""
+
+    def __init__(self, transformer: Transformer, channels: int) -> None:
+        super().__init__()
+        self.transformer = transformer
+        self.read_cells, self.read_time = nn.Linear(channels, transformer.width), nn.Linear(16, transformer.width)
+
+    def forward(self, noisy: Tensor, t: Tensor, slots: Tensor) -> Tensor:
+        time = self.read_time(torch.cat(sinusoids(t / 100, 8), dim=1))          # (B, C)
+        return as_image(self.transformer(self.read_cells(as_tokens(noisy)) + time[:, None], slots), noisy.shape[2])
+
+
 class SmallResidual(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -393,7 +457,7 @@ class SmallSlotReader(nn.Module):
     def __init__(self, width: int, side: int, slot_dim: int) -> None:
         super().__init__()
         self.norm, self.to_slots = nn.LayerNorm(width), Attention(width, 4, slot_dim)
-        self.places, self.mlp = nn.Parameter(smooth_places(side, width)), mlp(width, 2 * width, width)
+        self.places, self.mlp = nn.Parameter(smooth_positions(side, width)), mlp(width, 2 * width, width)
 
     def forward(self, x: Tensor, slots: Tensor) -> Tensor:
         h, places = as_tokens(x), self.places.to(x.dtype)                   # (B, T, C), (T, C)
@@ -427,7 +491,7 @@ class SmallDenoiser(nn.Module):
         alpha_bar = self.alpha_bar[t][:, None, None, None]
         x, sigma = noisy / alpha_bar.sqrt(), (1 / alpha_bar - 1).sqrt()     # (B, 48, side, side)
         deviation = (sigma**2 + SPREAD**2).sqrt()
-        time = self.read_time(torch.cat(waves(t / 100, 8), dim=1))          # (B, 32)
+        time = self.read_time(torch.cat(sinusoids(t / 100, 8), dim=1))          # (B, 32)
 
         h = F.pixel_unshuffle(F.pixel_shuffle(x / deviation, 4), 2)         # (B, 12, 2 side, 2 side)
         skip = self.before(self.first(h.contiguous(memory_format=torch.channels_last)), time)
@@ -442,7 +506,7 @@ class SmallDenoiser(nn.Module):
 # A demo: python diffusion_decoder.py
 
 
-def demo(fit: demos.Fit) -> Image.Image:
+def demo(steps: int) -> Image.Image:
     """Train a small U-Net for a minute, then draw noise being added, and what it makes of each level.
 
     Its one slot is blank. Where the noise has hidden the scene, it can only guess: there, real slots would help.
@@ -450,11 +514,10 @@ def demo(fit: demos.Fit) -> Image.Image:
     images, patches = 2 * demos.tetrominoes(pieces=3, size=32) - 1, Patches()
     diffusion = Diffusion(UNet(48, 48, [64], side=8, slot_dim=1), predicts_noise=False)
 
-    def loss(image: Tensor) -> Tensor:
+    for image in demos.training(diffusion, images, steps):
         clean, t = patches.encode(image), torch.randint(LEVELS, (len(image),))
-        return diffusion.loss(clean, t, torch.randn_like(clean), torch.zeros(len(image), 1, 1))
+        diffusion.loss(clean, t, torch.randn_like(clean), torch.zeros(len(image), 1, 1)).backward()
 
-    fit(diffusion, loss, images)
     t = torch.tensor([0, 50, 150, 300, 450, 600, 750, 999])
     clean = patches.encode(images[:1])                                      # (1, 48, 8, 8)
     noisy = diffusion.add_noise(clean, t, torch.randn_like(clean))          # (8, 48, 8, 8)
@@ -464,4 +527,6 @@ def demo(fit: demos.Fit) -> Image.Image:
 
 
 if __name__ == "__main__":
-    demos.main("diffusion_decoder", demo, steps=600)
+    with cli.plain_errors():
+        steps, path = demos.start("diffusion_decoder", demo.__doc__, 600)
+        figures.save(demo(steps), path)

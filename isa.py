@@ -6,7 +6,7 @@ a scale beside its vector, and all coordinates are measured in that frame. An ob
 grows keeps its vector; only the frame changes. The frame needs no network: it is the mean and the
 spread of the slot's own attention.
 
-    features --> + code((grid - position) / scale) --> attention --> slots --> decoder
+    features --> + embed((grid - position) / scale) -> attention --> slots --> decoder
                               ^                            |                      ^
                               +------ position, scale -----+----------------------+
 
@@ -24,8 +24,8 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from slot_attention import EPSILON, SA, Decoder, Drawing, Encoder, Slots, SlotUpdate, compete, float32, grid
-from support import demos, figures
+from slot_attention import EPSILON, SA, Broadcast, Decoder, Drawing, Encoder, Slots, SlotUpdate, compete, float32, grid
+from support.interface import cli, demos, figures
 
 SMALLEST, LARGEST = 0.001, 2.0  # a scale is a divisor, and the image is 2 wide
 
@@ -108,25 +108,34 @@ class InvariantSlotAttention(nn.Module):
                 # reaches the early passes through position and scale.
                 vectors = vectors.detach() + (first - first.detach())
 
-            # Eq. 3 (and Eq. 5): K^i = f(k(X) + g(G^i)). Every slot has keys of its own.
-            code = self.code(self.relative(self.points, slots))             # (B, K, N, D)
-            hidden = self.hidden(self.key_norm(keys + code)).relu()         # (B, K, N, H)
-
-            # f's last layer is linear, so it can move from N keys to one query:
-            # q . (W h + b) = (W^T q) . h + q . b
+            # Every slot has keys and values of its own: the features, plus where they lie in its frame.
+            embedding = self.code(self.relative(self.points, slots))        # (B, K, N, D): g(G^i)
             with float32(vectors):
                 queries = self.query(vectors) * vectors.shape[-1] ** -0.5   # (B, K, D)
-                moved, offset = queries @ self.out.weight, queries @ self.out.bias
-            logits = (hidden @ moved[..., None])[..., 0] + offset[..., None]  # (B, K, N)
-            attention, weights = compete(logits)
-
+            logits = self.dot_f(queries, keys + embedding)                  # Eq. 3: q . f(k(X) + g(G^i))
+            attention, weights = compete(logits)                            # Eq. 1, (B, K, N)
             if iteration < self.iterations:
-                # Eq. 3: V^i = f(v(X) + g(G^i)). The weights sum to one, so the same layer can
-                # wait until after the mean: mean(W h + b) = W mean(h) + b
-                hidden = self.hidden(self.value_norm(values + code)).relu()  # (B, K, N, H)
-                vectors = self.update(vectors, self.out(pool(weights, hidden)))
-            slots = Slots(vectors, attention, *self.frame(attention, weights))
+                update = self.mean_f(weights, values + embedding)           # Eq. 3: sum_j w_j f(v(X) + g(G^i))
+                vectors = self.update(vectors, update)
+            slots = Slots(vectors, attention, *self.frame(attention, weights))  # Eq. 4
         return slots
+
+    # f is an MLP, and its last layer, W h + b, is linear. So that layer can run once a slot, not once a position.
+
+    def dot_f(self, queries: Tensor, x: Tensor) -> Tensor:
+        """q . f(x), by q . (W h + b) = (W^T q) . h + q . b"""
+        hidden = self.hidden(self.key_norm(x)).relu()                       # (B, K, N, H)
+        with float32(queries):
+            moved, offset = queries @ self.out.weight, queries @ self.out.bias
+        return (hidden @ moved[..., None])[..., 0] + offset[..., None]      # (B, K, N)
+
+    def mean_f(self, weights: Tensor, x: Tensor) -> Tensor:
+        """The weighted mean of f(x). The weights sum to one, so mean(W h + b) = W mean(h) + b."""
+        return self.out(pool(weights, self.hidden(self.value_norm(x)).relu()))  # (B, K, D)
+
+    def broadcast(self, slots: Slots, embedding: nn.Linear) -> Broadcast:
+        """The decoder draws in the slot's frame too, so moving the frame moves the object."""
+        return Broadcast(slots.vectors + embedding.bias, embedding.weight.T, partial(self.relative, slots=slots))
 
 
 class ISA(nn.Module):
@@ -137,14 +146,11 @@ class ISA(nn.Module):
         self.decoder_code = nn.Linear(2, dim)
 
     def encode(self, image: Tensor, noise: Tensor) -> Slots:
-        # No position code here: the features stay the same wherever the object is.
+        # No position embedding here: the features stay the same wherever the object is.
         return self.attention(self.encoder(image), noise)
 
     def decode(self, slots: Slots, where: Tensor | None = None) -> Drawing:
-        # The decoder draws in the slot's frame too, so moving the frame moves the object.
-        locate = partial(self.attention.relative, slots=slots)
-        vector, slope = slots.vectors + self.decoder_code.bias, self.decoder_code.weight.T
-        out = self.decoder(vector, slope, locate, where)                    # (B, K, P, 4)
+        out = self.decoder(self.attention.broadcast(slots, self.decoder_code), where)  # (B, K, P, 4)
         return Drawing(self.gain * out[..., 3], out[..., :3])
 
 
@@ -159,7 +165,7 @@ def pixel_error(model: SA | ISA, image: Tensor, noise: Tensor) -> Tensor:
     return F.mse_loss(model.decode(model.encode(image, noise), where).image, target)
 
 
-def demo(fit: demos.Fit) -> Image.Image:
+def demo(steps: int) -> Image.Image:
     """Train SA and ISA for a minute, then slide a piece across the image and draw its slot's 16 numbers."""
     from slot_attention import PixelDecoder
 
@@ -167,8 +173,10 @@ def demo(fit: demos.Fit) -> Image.Image:
     sa = SA(Encoder(3, 16, 35, stride=2), PixelDecoder(16, 32, 4, 35, 3, waves=0), dim=16, iterations=3, gain=3)
     attention = InvariantSlotAttention(16, 18, 16, slots=2, iterations=3, hidden=32, reach=1, first_scale=0.6)
     isa = ISA(Encoder(3, 16, 35, stride=2), attention, PixelDecoder(16, 32, 4, 35, 3, waves=0), dim=16, gain=3)
-    fit(sa, lambda image: pixel_error(sa, image, torch.randn(len(image), 2, 16)), images)
-    fit(isa, lambda image: pixel_error(isa, image, torch.zeros(len(image), 2, 16 + 4)), images)
+    for image in demos.training(sa, images, steps):
+        pixel_error(sa, image, torch.randn(len(image), 2, 16)).backward()
+    for image in demos.training(isa, images, steps):
+        pixel_error(isa, image, torch.zeros(len(image), 2, 16 + 4)).backward()
 
     # The piece moves by whole strides of the encoder, so it meets the same features in other places.
     top, left = images[0].sum(dim=0).nonzero().amin(dim=0).tolist()
@@ -188,4 +196,6 @@ def demo(fit: demos.Fit) -> Image.Image:
 
 
 if __name__ == "__main__":
-    demos.main("isa", demo, steps=1000)
+    with cli.plain_errors():
+        steps, path = demos.start("isa", demo.__doc__, 1000)
+        figures.save(demo(steps), path)

@@ -16,7 +16,6 @@ Below the scores come the probes, which ask what a slot knows, and the papers' t
 Shapes:  B images   T true ids   K slots   D numbers a slot   H, W or P pixels   M objects
 """
 
-import statistics
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -27,8 +26,10 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from data import Scenes
-from support import UserError, cli, published, reports, shipped
-from support.commands import Trained
+from support import UserError
+from support.interface import cli, reports
+from support.training import checkpoints
+from support.training.trained import FromRun
 
 # ------------------------------------------------------------------------------------------------
 # Segmentation
@@ -75,7 +76,7 @@ def adjusted_rand(table: Tensor) -> Tensor:
 
 
 def overlaps(table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The IoU and the cosine of each object's mask with each slot's, and which objects exist."""
+    """The IoU and the cosine similarity of each object's mask with each slot's, and which objects exist."""
     shared, object_area, slot_area = table[:, 1:], table[:, 1:].sum(2, keepdim=True), table.sum(1, keepdim=True)
     iou = shared / (object_area + slot_area - shared).clamp(min=1)          # (B, T - 1, K)
     cosine = shared / (object_area * slot_area).sqrt().clamp(min=1)
@@ -93,8 +94,8 @@ def match(similarity: Tensor) -> Tensor:
 
 
 def matched_iou(table: Tensor) -> Tensor:
-    # L2C's code pairs on the cosine and then reports the IoU. It drops objects left without a slot;
-    # they score 0 here, or else fewer slots would look better.
+    # L2C's code pairs on the cosine similarity and then reports the IoU. It drops objects left without
+    # a slot; they score 0 here, or else fewer slots would look better.
     iou, cosine, exists = overlaps(table)
     return (iou * match(cosine)).sum(dim=2)[exists]
 
@@ -171,7 +172,7 @@ def score(read: Reader, scenes: Scenes, repeats: int = 1) -> dict[str, Any]:
     return scores | {"collapsed": scores["confidence"] < 10 or (scores["sameness"] or 0) > 75}
 
 
-def describe(run: Trained, scenes: Scenes, mask: str) -> dict[str, Any]:
+def describe(run: FromRun, scenes: Scenes, mask: str) -> dict[str, Any]:
     """What goes with every result, so that one can tell whether two of them may be compared."""
     c = run.config
     seen = (scenes.dataset, scenes.fingerprint) == (c.dataset, run.fingerprint)
@@ -179,8 +180,7 @@ def describe(run: Trained, scenes: Scenes, mask: str) -> dict[str, Any]:
         seen &= scenes.split == c.split or "all" in (scenes.split, c.split)
     return {
         "model": c.model, "preset": c.preset, "changes": run.changes, "seed": c.seed, "step": run.step,
-        "parameters": sum(p.numel() for p in run.model.parameters() if p.requires_grad),
-        "trained_on": f"{c.dataset} ({c.source}), {c.split}",
+        "parameters": run.trainable, "trained_on": f"{c.dataset} ({c.source}), {c.split}",
         "dataset": scenes.dataset, "source": scenes.source, "split": scenes.split, "images": len(scenes),
         "size": c.size, "mask": mask, "fingerprint": scenes.fingerprint, "seen_in_training": seen,
     }
@@ -220,7 +220,7 @@ def objects(read: Reader, scenes: Scenes, *,
         planes = (true.flatten(1)[:, None] == ids[:, None]).float()         # (B, T, P)
         planes[:, 0] *= background
         exists = planes.any(dim=2)                                          # (B, T)
-        liking = F.normalize(planes, dim=2) @ F.normalize(masks, dim=2).mT  # (B, T, K) cosines
+        liking = F.normalize(planes, dim=2) @ F.normalize(masks, dim=2).mT  # (B, T, K) cosine similarities
         if one_to_one:
             liking = match(liking + exists[..., None]).float()              # objects that exist choose first
         found.append(exists & liking.any(dim=2))
@@ -259,41 +259,39 @@ def probe(recipe: Probe, slots: Tensor, labels: Tensor, train: int) -> dict[str,
 
 
 # ------------------------------------------------------------------------------------------------
-# Tables
+# The papers' tables. These figures are quoted: official data, the papers' recipes, and none measured here.
+
+# Majellaro et al. 2025, Tables 1 and 2: FG-ARI, ARI and MSE x 10^4, as mean and deviation over 3 seeds.
+DISA_TABLE = {
+    "tetrominoes": dict(sa="98.4 ± 0.5, 42.7 ± 3.2, 6.87 ± 1.99", isa="99.3 ± 0.3, 99.1 ± 0.5, 6.30 ± 3.33",
+                        disa="94.4 ± 3.6, 96.7 ± 2.0, 2.67 ± 0.97"),
+    "multi-dsprites": dict(sa="55.8 ± 26.0, 43.4 ± 38.5, 22.90 ± 19.11", isa="71.0 ± 5.5, 97.2 ± 0.9, 4.57 ± 1.88",
+                           disa="90.5 ± 1.0, 98.9 ± 0.1, 2.20 ± 0.08"),
+    "clevr6": dict(sa="92.1 ± 0.4, 92.8 ± 1.3, 5.90 ± 0.50", isa="93.9 ± 0.4, 84.1 ± 2.0, 6.03 ± 0.26",
+                   disa="97.0 ± 0.2, 96.3 ± 0.1, 2.10 ± 0.08"),
+    "clevrtex": dict(sa="64.2 ± 14.6, 16.4 ± 6.9, 60.90 ± 1.92", isa="71.3 ± 1.8, 23.5 ± 3.6, 37.70 ± 0.78",
+                     disa="79.2 ± 0.2, 32.2 ± 10.0, 41.37 ± 1.24")}
+# Jung et al. 2024, Table 1: FG-ARI, mIoU and mBO.
+L2C_TABLE = {
+    "clevrtex": dict(slate="71.29, 52.04, 52.17", lsd="76.44, 72.32, 72.44", l2c="93.06, 74.82, 75.36"),
+    "msn": dict(slate="70.44, 15.55, 15.64", lsd="67.72, 15.39, 15.46", l2c="89.8, 59.21, 59.4"),
+    "ptr": dict(slate="91.25, 14.1, 14.22", lsd="61.1, 10.18, 10.33", l2c="90.65, 40.89, 41.45"),
+    "super-clevr": dict(slate="43.73, 29.12, 29.49", lsd="54.79, 14.12, 14.43", l2c="63.08, 47.17, 48.03")}
+# Which masks were scored tells the two papers apart.
+TABLES = {"decoder": (("fg_ari", "ari", "mse"), DISA_TABLE), "attention": (("fg_ari", "miou", "mbo"), L2C_TABLE)}
 
 
-def cell(runs: list[dict[str, Any]], column: str) -> str:
-    """Mean ± deviation (every seed), so that a failed seed cannot hide."""
-    values = [run[column] * (1e4 if column == "mse" else 1) for run in runs if run[column] is not None]
-    each = ", ".join(f"{value:.2f}" for value in values)
-    return f"{statistics.mean(values):.2f} ± {statistics.stdev(values):.2f} ({each})" if len(values) > 1 else each
-
-
-def markdown(runs: list[dict[str, Any]]) -> str:
-    """A row for each recipe, among results on the same scenes; then what the paper printed."""
-    columns, printed = published.TABLES[runs[0]["mask"]]
-    recipes: dict[str, list[dict[str, Any]]] = {}
-    for run in sorted(runs, key=lambda run: run["seed"]):
-        recipes.setdefault(" ".join([f"{run['model']}, {run['preset']}", *run["changes"]]), []).append(run)
-
-    rows = [["Model", "Seeds", *((reports.LABELS | {"mse": "MSE x 10^4"})[name] for name in columns)], ["---"] * 5]
-    for name, seeds in sorted(recipes.items()):
-        rows.append([name, ", ".join(str(run["seed"]) for run in seeds), *(cell(seeds, column) for column in columns)])
-    for model, figures in printed.get(runs[0]["dataset"], {}).items():
-        rows.append([f"*{model}, as published: official data, the paper's recipe*", "", *figures])
-    title = f"### {reports.scenes_of(runs[0])}; trained on {runs[0]['trained_on']}"
-    return "\n".join([title, "", *("| " + " | ".join(row) + " |" for row in rows)])
-
-
+@cli.plain_errors()
 def main() -> None:
     parser = cli.Parser("metrics.py", "Print the papers' tables from your runs, with whatever `eval` saved in them.")
-    parser.add_argument("runs", nargs="+", type=shipped.find, metavar="RUN", help="run folders")
+    parser.add_argument("runs", nargs="+", type=checkpoints.find, metavar="RUN", help="These are run folders.")
     tables: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
     for result in reports.saved_results(parser.parse_args().runs):
         tables.setdefault(tuple(result[name] for name in reports.SCENES), []).append(result)
-    print("\n\n".join(map(markdown, tables.values())))
+    for runs in tables.values():
+        columns, published = TABLES[runs[0]["mask"]]
+        print(reports.markdown(runs, columns, published.get(runs[0]["dataset"], {})), end="\n\n")
 
 
 if __name__ == "__main__":
-    with cli.plain_errors():
-        main()
+    main()

@@ -24,7 +24,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from support import demos, figures
+from support.interface import cli, demos, figures
 
 EPSILON = 1e-8  # keeps a slot that won no position from dividing by zero
 
@@ -131,7 +131,7 @@ class Encoder(nn.Module):
         return features.permute(0, 2, 3, 1).flatten(1, 2)                   # (B, N, C)
 
 
-class PositionCode(nn.Module):
+class PositionEmbedding(nn.Module):
     """Attention sees a set, so each feature is told where it is: by its distance to each border."""
 
     def __init__(self, dim: int) -> None:
@@ -146,17 +146,18 @@ class PositionCode(nn.Module):
 
 # ------------------------------------------------------------------------------------------------
 # From slots to pixels
-#
-# A broadcast decoder (Watters et al. 2019) copies a slot to every cell of a grid and adds a linear
-# code of the cell's coordinates. So its input at a point is
-#
-#     vector + locate(point) @ slope                  vector (B, K, D), slope (2, D)
-#
-# where `locate` is the identity here, and moves to the slot's own frame in isa.py. Both decoders
-# take those three things and return (B, K, P, outputs), at all pixels or those in `where` (B, P).
-# Neither ever builds that input: the algebra in them saves work, and a first reading may skip it.
 
-Locate = Callable[[Tensor], Tensor]
+
+class Broadcast(NamedTuple):
+    """A broadcast decoder's input (Watters et al. 2019): each slot, copied to every point and told where that is."""
+
+    vector: Tensor                      # (B, K, D)
+    slope: Tensor                       # (2, D), of a linear position embedding
+    locate: Callable[[Tensor], Tensor]  # the identity here; in isa.py it moves points to each slot's own frame
+
+    def at(self, points: Tensor) -> Tensor:
+        """The definition. It is large and only affine, so each decoder's `first_layer` gets by without building it."""
+        return self.vector[:, :, None] + self.locate(points) @ self.slope   # (B, K, P, D)
 
 
 class ConvDecoder(nn.Module):
@@ -185,9 +186,7 @@ class ConvDecoder(nn.Module):
             self.rest.extend([layer(channels, channels, 5, index < doublings), nn.ReLU(inplace=True)])
         self.rest.append(layer(channels, outputs, 3, False))
 
-        # The input is affine in (x, y): a weighted sum of the three planes 1, x and y. So the first
-        # layer needs only its response to those planes: 75 products an output instead of 25 D.
-        # Each of the 75 is one plane, shifted by one tap of the kernel, which never changes.
+        # For `first_layer`: the three planes 1, x and y, each shifted by each of the kernel's 25 taps.
         side = size >> doublings
         planes = F.pad(grid(side), (1, 0), value=1).T.reshape(3, 1, side, side)
         taps = torch.eye(25).view(25, 1, 5, 5)
@@ -196,7 +195,19 @@ class ConvDecoder(nn.Module):
         self.register_buffer("planes", shifted.flatten(0, 1).permute(1, 2, 0).contiguous(), persistent=False)
         self.register_buffer("corners", torch.tensor([[0.0, 0], [1, 0], [0, 1]]), persistent=False)
 
-    def forward(self, vector: Tensor, slope: Tensor, locate: Locate, where: Tensor | None = None) -> Tensor:
+    def forward(self, canvas: Broadcast, where: Tensor | None = None) -> Tensor:
+        """(B, K, P, outputs), at all pixels or at those in `where` (B, P). Each slot is decoded on its own."""
+        x = self.rest[1:](self.first_layer(canvas))                         # (B K, outputs, H, W)
+        x = x.permute(0, 2, 3, 1).flatten(1, 2).unflatten(0, canvas.vector.shape[:2])
+        return (x if where is None else x.take_along_dim(where[:, None, :, None], dim=2)).float()
+
+    def first_layer(self, canvas: Broadcast) -> Tensor:
+        """relu(self.first(canvas.at(grid))). A first reading can skip how.
+
+        The canvas is a weighted sum of the three planes 1, x and y. So the convolution needs only its
+        response to those planes: 75 products an output instead of 25 D.
+        """
+        vector, slope, locate = canvas
         with float32(vector):
             # Three points fix an affine function: its value at the origin, and a step along x and y.
             origin, steps = (locate(self.corners) @ slope).expand(*vector.shape[:2], 3, -1).split([1, 2], dim=2)
@@ -208,9 +219,7 @@ class ConvDecoder(nn.Module):
         assert self.first.bias is not None
         x = torch.baddbmm(self.first.bias, self.planes.flatten(0, 1).expand(len(kernel), -1, -1), kernel)
         # The first ReLU comes before the reshape, because working in place on a view costs a copy.
-        x = self.rest[0](x).unflatten(1, self.planes.shape[:2]).permute(0, 3, 1, 2)        # (B K, C, side', side')
-        x = self.rest[1:](x).permute(0, 2, 3, 1).flatten(1, 2).unflatten(0, vector.shape[:2])
-        return (x if where is None else x.take_along_dim(where[:, None, :, None], dim=2)).float()
+        return self.rest[0](x).unflatten(1, self.planes.shape[:2]).permute(0, 3, 1, 2)     # (B K, C, side', side')
 
 
 class PixelDecoder(nn.Module):
@@ -218,8 +227,8 @@ class PixelDecoder(nn.Module):
 
     Its layers cost 25 times less than 5x5 ones, and training may draw just a sample of the pixels.
     An MLP of plain coordinates learns only smooth things, which suits a mask. For fine texture it
-    also gets `waves` sines and cosines of the coordinates (Tancik et al. 2020), at random frequencies
-    of about `band`.
+    also gets Fourier features (Tancik et al. 2020): `waves` sines and cosines of the coordinates, at
+    random frequencies of about `band`.
     """
 
     pixels: Tensor
@@ -237,17 +246,22 @@ class PixelDecoder(nn.Module):
         self.register_buffer("pixels", grid(size), persistent=False)
         self.register_buffer("frequencies", band * torch.randn(2, waves))
 
-    def forward(self, vector: Tensor, slope: Tensor, locate: Locate, where: Tensor | None = None) -> Tensor:
+    def forward(self, canvas: Broadcast, where: Tensor | None = None) -> Tensor:
+        x = self.first_layer(canvas, self.pixels if where is None else self.pixels[where][:, None])  # (B, K, P, C)
+        return self.rest(x.flatten(0, 2)).unflatten(0, x.shape[:3]).float()
+
+    def first_layer(self, canvas: Broadcast, pixels: Tensor) -> Tensor:
+        """from_slot(canvas.at(pixels)) + from_point(the points and their Fourier features)."""
+        vector, slope, locate = canvas
         with float32(vector):
-            points = locate(self.pixels if where is None else self.pixels[where][:, None])  # (B, K, P, 2)
+            points = locate(pixels)                                                         # (B, K, P, 2)
             phases = points @ self.frequencies                                              # (B, K, P, waves)
             code = torch.cat([points, phases.sin(), phases.cos()], dim=-1)
             # W (vector + point @ slope) = W vector + (W slope) point: W runs once a slot, not a pixel.
             weight = self.from_point.weight + F.pad(self.from_slot.weight @ slope.T, (0, 2 * phases.shape[-1]))
             shift = self.from_slot(vector)[:, :, None]                                      # (B, K, 1, C)
         x = F.linear(code, weight)
-        x = x + shift.to(x.dtype)                                                           # (B, K, P, C)
-        return self.rest(x.flatten(0, 2)).unflatten(0, x.shape[:3]).float()
+        return x + shift.to(x.dtype)
 
 
 Decoder = ConvDecoder | PixelDecoder
@@ -281,6 +295,9 @@ class Slots(NamedTuple):
     position: Tensor | None = None  # (B, K, 2), from isa.py on
     scale: Tensor | None = None     # (B, K, 2)
 
+    def towards(self, end: "Slots", share: float) -> "Slots":
+        return Slots._make(None if a is None or b is None else a.lerp(b, share) for a, b in zip(self, end, strict=True))
+
 
 class SA(nn.Module):
     points: Tensor
@@ -289,7 +306,7 @@ class SA(nn.Module):
         super().__init__()
         self.encoder, self.decoder = encoder, decoder
         self.gain = gain  # on the masks' logits: 1 in the papers; more lets a short run reach hard masks
-        self.encoder_code, self.decoder_code = PositionCode(encoder.channels), PositionCode(dim)
+        self.encoder_code, self.decoder_code = PositionEmbedding(encoder.channels), PositionEmbedding(dim)
         self.mlp = mlp(encoder.channels, encoder.channels, encoder.channels)[1:]  # its norm is below
         self.attention = SlotAttention(encoder.channels, dim, iterations)
         self.register_buffer("points", grid(encoder.size), persistent=False)
@@ -301,10 +318,11 @@ class SA(nn.Module):
         return Slots(*self.attention(features, noise))
 
     def decode(self, slots: Slots, where: Tensor | None = None) -> Drawing:
-        # The position code is affine too: read off its value at the origin and its slope.
+        # The position embedding is affine in (x, y): read off its value at the origin, and its slope.
         origin = self.decoder_code(slots.vectors.new_zeros(1, 2))           # (1, D)
         slope = self.decoder_code(torch.eye(2, device=origin.device)) - origin  # (2, D)
-        out = self.decoder(slots.vectors + origin, slope, lambda points: points, where)  # (B, K, P, 4)
+        canvas = Broadcast(slots.vectors + origin, slope, lambda points: points)
+        out = self.decoder(canvas, where)                                   # (B, K, P, 4): a colour and a logit
         return Drawing(self.gain * out[..., 3], out[..., :3])
 
 
@@ -312,7 +330,7 @@ class SA(nn.Module):
 # A demo: python slot_attention.py
 
 
-def demo(fit: demos.Fit) -> Image.Image:
+def demo(steps: int) -> Image.Image:
     """Draw how three slots, one colour each, divide a scene round by round.
 
     So that a minute is enough, a feature is one lit pixel (x, y, r, g, b), and a slot draws just one such pixel.
@@ -323,12 +341,11 @@ def demo(fit: demos.Fit) -> Image.Image:
     scenes = pixels[lit].view(-1, 300, 5)                                   # (B, N, 5)
     embed, attention, draw = mlp(5, 32, 32)[1:], SlotAttention(32, 32, iterations=4), mlp(32, 64, 5)
 
-    def loss(scene: Tensor) -> Tensor:
+    for scene in demos.training(nn.ModuleList([embed, attention, draw]), scenes, steps):
         slots, _ = attention(embed(scene), torch.randn(len(scene), 3, 32))  # (B, K, D)
         error = (draw(slots)[:, :, None] - scene[:, None]).square().sum(dim=3)  # (B, K, N)
-        return error.amin(dim=1).mean()  # each pixel asks only that some slot come close to it
+        error.amin(dim=1).mean().backward()  # each pixel asks only that some slot come close to it
 
-    fit(nn.ModuleList([embed, attention, draw]), loss, scenes)
     columns, noise = {"image": images[:4].permute(0, 2, 3, 1)}, torch.randn(4, 3, 32)
     for rounds in range(1, 6):  # the same weights serve every round, so there may be more than in training
         attention.iterations, picture = rounds, torch.zeros(4, 35 * 35, 3)
@@ -338,4 +355,6 @@ def demo(fit: demos.Fit) -> Image.Image:
 
 
 if __name__ == "__main__":
-    demos.main("slot_attention", demo, steps=2000)
+    with cli.plain_errors():
+        steps, path = demos.start("slot_attention", demo.__doc__, 2000)
+        figures.save(demo(steps), path)

@@ -2,7 +2,7 @@
 
 This is the other baseline of L2C's Table 1. Read l2c.py first: the slot encoder and the transformer
 are those. Each cell of an image's latents is replaced by the number of the nearest entry in a
-codebook, so the image becomes a sentence. The transformer reads it row by row and names each next
+codebook, so the image becomes a sentence. The transformer reads it row by row and predicts each next
 token. The slots are its only view of what is still to come, and that trains the encoder.
 
     image -> encoder -> slots ---------------------------+
@@ -16,6 +16,7 @@ Shapes:  B images   K slots   D numbers a slot   T latent cells   C channels   V
 """
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -25,11 +26,10 @@ from torch import Tensor, nn
 
 import data
 import l2c
-from diffusion_decoder import Attention, as_image, as_tokens
+from diffusion_decoder import Attention, Transformer, TransformerBlock, as_image, as_tokens
 from slot_attention import float32
-from support import cli, commands, optimiser
-from support.machine import Machine
-from support.runs import Run
+from support.interface import cli
+from support.training import Machine, Run, adam, learned, read_config, refuse
 
 # ------------------------------------------------------------------------------------------------
 # The model
@@ -75,13 +75,13 @@ class CausalAttention(Attention):
 class Slate(nn.Module):
     surrogate = None  # l2c.py's pictures and scores ask for one
 
-    def __init__(self, encoder: l2c.SlotEncoder, codebook: Codebook, transformer: l2c.Transformer) -> None:
+    def __init__(self, encoder: l2c.SlotEncoder, codebook: Codebook, transformer: Transformer) -> None:
         super().__init__()
         self.encoder, self.codebook, self.transformer = encoder, codebook, transformer
         self.start = len(codebook.codes)  # one more token, which opens every sentence
         self.words = nn.Embedding(self.start + 1, transformer.width)
         for block in transformer.blocks:  # the same first weights, in attention that cannot look ahead
-            assert isinstance(block, l2c.TransformerBlock)
+            assert isinstance(block, TransformerBlock)
             causal = CausalAttention(transformer.width, block.among_cells.heads, out_bias=False,
                                      dropout=block.among_cells.dropout)
             causal.load_state_dict(block.among_cells.state_dict())
@@ -114,24 +114,22 @@ class Slate(nn.Module):
 class Config(l2c.Config):
     """L2C's encoder, transformer and schedule, so that the two are compared at equal budget."""
 
-    model: Literal["slate"] = "slate"  # type: ignore[assignment]  # this file has no other
-    codes: int = 4096           # V
-    width: int = 384            # of the transformer
-    dropout: float = 0.1        # in the transformer
-    steps: int = 200_000        # also stretches warm-up and cool-down
-    batch_size: int = 64        # over all processes
+    # SLATE+
+    model: Literal["slate"] = "slate"  # type: ignore[assignment]  # This file has no other model.
+    codes: int = 4096           # The codebook has V entries.
 
     unused = ("denoiser", "denoiser_width", "predict", "diffusion", "recon", "prior", "reg", "share_init", "mixing",
               "compose_start", "prior_lowest", "prior_highest", "prior_group", "low_noise_weight")
 
 
+def preset(given: dict[str, Any]) -> Config:
+    c = l2c.preset(given | {"model": "slate"})
+    return Config.of(vars(c) | ({"codes": 512} if c.preset == "quick" else {}))
+
+
 def configure(given: dict[str, Any]) -> Config:
-    preset = l2c.preset_for(given)
-    if preset["preset"] == "quick":
-        preset["codes"] = 512
-    c: Config = cli.settle(Config, preset, given, l2c.DURATIONS)
-    l2c.check(c)
-    cli.require_positive(c, "codes")
+    l2c.check(c := preset(given).with_flags(given))
+    refuse((not c.codes, "--codes must be more than 0"))
     data.enough_slots(c, given)
     return c
 
@@ -140,8 +138,6 @@ def build(c: Config) -> Slate:
     codebook = Codebook(c.codes, l2c.latent_shape(c)[0])
     return Slate(l2c.build_encoder(c), codebook, l2c.build_transformer(c, c.width, c.codes, c.dropout))
 
-
-SCRIPT = l2c.SCRIPT._replace(name="python -m extras.slate", settings=Config, configure=configure, build=build)
 
 # ------------------------------------------------------------------------------------------------
 # Training
@@ -162,28 +158,46 @@ def train(c: Config) -> None:
     # a checkpoint's own then replace them.
     count = -(-64 * c.codes // (c.batch_size * model.transformer.side**2))
     model.codebook.fit(torch.cat([as_tokens(batches(1 + i)[1]).flatten(0, 1).cpu() for i in range(count)]))
-    optimisers = optimiser.build(machine.place(model), c.lr, c.muon_lr, c.beta2)
-    compute = machine.prepare(model, c.batch_size, batch_of(1))
-    run.restore(model, optimisers, scenes.fingerprint)
+    optimiser = adam(machine.place(model), c.lr, c.beta2, c.muon_lr, dtype=machine.dtype)
+    scaler = torch.GradScaler(machine.device.type, enabled=machine.dtype == torch.float16)
+    compute = machine.prepare(model, batch_of(1))
+    trained = l2c.Trained(c, preset(c.choices()), model, scenes.fingerprint)
+    run.restore(model, [optimiser], scaler, scenes.fingerprint)
 
-    for step in run.steps():
-        batch = batch_of(step)
-        if model.encoder.summary:
-            model.encoder.summary.learns = step > c.waves_start
-        for cut, weight in machine.pieces():
+    for step in run.steps():  # l2c.py explains each line
+        l2c.start_waves(c, model.encoder, step)
+        for piece, share in machine.pieces(batch_of(step)):
             with machine.autocast():
-                loss = compute(*(part[cut] for part in batch))
-            machine.backward(weight * loss)
-            run.add(weight, loss=loss)
-        machine.clip(optimisers, c.clip)
-        machine.step(optimisers, l2c.schedule(c, step))
+                loss = compute(*piece)
+            scaler.scale(share * loss).backward()
+            run.add(share, loss=loss)
+        scaler.unscale_(optimiser)
+        norm = nn.utils.clip_grad_norm_(learned(optimiser), c.clip)
+        for group in optimiser.param_groups:
+            group["lr"] = l2c.schedule(c, step) * group["peak_lr"]
+        scaler.step(optimiser)
+        scaler.update()
+        optimiser.zero_grad(set_to_none=False)
 
-        run.log()
+        run.log(norm)
         if run.time_to_save():
-            l2c.save(c, model, run, validation)
+            l2c.save(trained, run, validation)
+    if run.writes:
+        run.finish(trained.eval().score(test))
 
-    SCRIPT.finish(run, test)
+
+def load(run: str | Path, *, best: bool = False, slots: int | None = None, device: str = "cpu") -> l2c.Trained:
+    c = read_config(run, Config)
+    return l2c.Trained(c, preset(c.choices()), build(c)).restore(run, best, slots, device)
+
+
+@cli.plain_errors()
+def main() -> None:
+    command, args = l2c.command_line("python -m extras.slate", Config, l2c.probe, l2c.compose)
+    if command == "train":
+        return train(configure(vars(args)))
+    l2c.use(load(args.run, best=args.best, slots=args.slots, device=args.device), command, args)
 
 
 if __name__ == "__main__":
-    commands.main(SCRIPT, train, probe=l2c.probe, compose=l2c.compose)
+    main()

@@ -29,9 +29,9 @@ from torch import Tensor, nn
 import data
 import l2c
 from diffusion_decoder import LEVELS, Diffusion, as_image
-from support import UserError, cli, commands, optimiser
-from support.machine import Machine
-from support.runs import Run
+from support import UserError
+from support.interface import cli
+from support.training import Machine, Run, adam, learned, read_config, refuse
 
 # ------------------------------------------------------------------------------------------------
 # The two published models. Their frozen weights stay out of checkpoints, and neither has dropout.
@@ -73,7 +73,7 @@ class Dino(nn.Module):
 
 
 class StableDenoiser(nn.Module):
-    """Stable Diffusion's U-Net, as the `denoiser(noisy, t, slots)` of diffusion_decoder.py: it names the noise."""
+    """Stable Diffusion's U-Net, as the `denoiser(noisy, t, slots)` of diffusion_decoder.py: it predicts the noise."""
 
     alpha_bar: Tensor
 
@@ -99,7 +99,7 @@ class StableDenoiser(nn.Module):
         guess = self.unet(noisy, t, encoder_hidden_states=self.as_words(slots)).sample.float()
         if self.predicts == "epsilon":
             return guess
-        # Version 2 may name v = signal noise - sigma clean. As noisy = signal clean + sigma noise,
+        # Version 2 may predict v = signal noise - sigma clean. As noisy = signal clean + sigma noise,
         # and signal^2 + sigma^2 = 1, the noise is signal v + sigma noisy.
         alpha_bar = self.alpha_bar[t][:, None, None, None]
         return alpha_bar.sqrt() * guess + (1 - alpha_bar).sqrt() * noisy
@@ -113,19 +113,21 @@ class StableDenoiser(nn.Module):
 class Config(l2c.Config):
     """B.7 gives only the models and the phases. Sizes are those of Stable-LSD's code, and the rest is L2C's."""
 
-    dataset: str = "bdd100k"    # one of those that `python data.py --help` lists
-    model: Literal["stable-l2c", "stable-lsd"] = "stable-l2c"  # type: ignore[assignment]  # stable-lsd: phase 1 alone
-    dino: str = "facebook/dinov2-base"  # a name on the Hugging Face hub, or a folder
-    stable_diffusion: str = "stable-diffusion-v1-5/stable-diffusion-v1-5"  # the same; version 1 or 2
-    tune_keys: bool = True      # off: all of Stable Diffusion stays frozen, as in Stable-LSD
-    size: int = 256             # the side of an image
-    stride: int = 8             # pixels from one feature to the next
-    dim: int = 768              # D
-    iterations: int = 5         # of slot attention
-    steps: int = 440_000        # of all phases together; also stretches each, the warm-up and the cool-down
-    first_phase: int = 200_000  # steps of auto-encoding
-    second_phase: int = 140_000  # steps of the surrogate alone
+    # The published models, and the phases
+    dataset: str = "bdd100k"    # `python data.py --help` lists the datasets.
+    model: Literal["stable-l2c", "stable-lsd"] = "stable-l2c"  # type: ignore[assignment]  # The baseline is phase 1.
+    dino: str = "facebook/dinov2-base"  # DINOv2 has this name on the Hugging Face hub, or is in this folder.
+    stable_diffusion: str = "stable-diffusion-v1-5/stable-diffusion-v1-5"  # This names version 1 or 2, or its folder.
+    tune_keys: bool = True      # The cross-attention's keys and values learn; Stable-LSD leaves them frozen.
+    size: int = 256             # Images are resized to this side.
+    stride: int = 8             # Features are this many pixels apart.
+    dim: int = 768              # A slot has D numbers.
+    iterations: int = 5         # Slot attention runs for this many rounds.
+    steps: int = 440_000        # All phases together have this many steps; each stretches with them.
+    first_phase: int = 200_000  # Auto-encoding takes this many steps.
+    second_phase: int = 140_000  # Then the surrogate trains alone for this many steps.
 
+    durations = "warmup", "cooldown", "first_phase", "second_phase"
     unused = ("backbone", "backbone_width", "features", "space", "denoiser", "denoiser_width", "predict",
               "waves", "waves_start", "low_noise_weight", "compose_start")
 
@@ -136,20 +138,24 @@ QUICK = dict(dino="facebook/dinov2-small", size=128, dim=192, width=128, depth=2
              warmup=50)
 
 
-def configure(given: dict[str, Any]) -> Config:
+def preset(given: dict[str, Any]) -> Config:
     if not (find_spec("transformers") and find_spec("diffusers")):
         raise UserError("this script needs two more packages: pip install transformers diffusers")
-    preset = data.basics(given)
-    preset |= QUICK if preset["preset"] == "quick" else {"size": 256}
-    if given.get("model") == "stable-lsd":  # B.7's baseline has as many steps as phases 1 and 3 together
-        steps = 1500 if preset["preset"] == "quick" else 300_000
-        preset |= dict(steps=steps, first_phase=steps, second_phase=0, recon=0.0, prior=0.0, reg=0.0, share_init=False)
-    c: Config = cli.settle(Config, preset, given, durations=("warmup", "cooldown", "first_phase", "second_phase"))
+    c = data.basics({"model": "stable-l2c"} | given)
+    c |= QUICK if c["preset"] == "quick" else {"size": 256}
+    if c["model"] == "stable-lsd":  # B.7's baseline has as many steps as phases 1 and 3 together
+        steps = 1500 if c["preset"] == "quick" else 300_000
+        c |= dict(steps=steps, first_phase=steps, second_phase=0, recon=0.0, prior=0.0, reg=0.0, share_init=False)
+    return Config.of(c)
+
+
+def configure(given: dict[str, Any]) -> Config:
+    c = preset(given).with_flags(given)
     for name in "dino", "stable_diffusion":  # so that the run finds a folder from any working folder
         if (folder := Path(getattr(c, name)).expanduser()).is_dir():
             setattr(c, name, str(folder.resolve()))
     l2c.check(c)
-    cli.refuse(
+    refuse(
         (c.batch_size % 2, "--batch-size must be even, as images come in pairs"),
         (c.model == "stable-lsd" and (c.recon or c.prior or c.reg or c.first_phase < c.steps),
          "stable-lsd is the first phase alone, with no --recon, --prior or --reg"),
@@ -166,23 +172,21 @@ def build(c: Config) -> l2c.Model:
     return l2c.Model(encoder, diffusion, l2c.build_surrogate(c) if c.model == "stable-l2c" else None)
 
 
-SCRIPT = l2c.SCRIPT._replace(name="python -m extras.stable_l2c", settings=Config, configure=configure, build=build)
-
 # ------------------------------------------------------------------------------------------------
 # Training
 
 
-class PhasedLosses(l2c.Losses):
-    def forward(self, *pairs: Tensor, phase: int = 3) -> dict[str, Tensor]:  # type: ignore[override]
+class PhasedLosses(l2c.ComputeLosses):
+    def forward(self, *pairs: Tensor, phase: int = 3) -> l2c.Losses:  # type: ignore[override]
         if phase == 3:
             return super().forward(*pairs)
         batch, model = l2c.Batch(*(part.flatten(0, 1) for part in pairs)), self.model
         with torch.set_grad_enabled(phase == 1):
             slots, _ = model.encoder(batch.image, batch.slot_noise)         # (B, K, D)
         if phase == 1:
-            return {"diffusion": model.diffusion.loss(batch.latents, batch.t, batch.noise, slots)}  # Eq. 4
+            return l2c.Losses(model.diffusion.loss(batch.latents, batch.t, batch.noise, slots))  # Eq. 4
         assert model.surrogate
-        return {"recon": F.mse_loss(model.surrogate(slots), batch.latents)}                         # Eq. 7
+        return l2c.Losses(recon=F.mse_loss(model.surrogate(slots), batch.latents))               # Eq. 7
 
 
 def train(c: Config) -> None:
@@ -192,33 +196,56 @@ def train(c: Config) -> None:
     torch.manual_seed(c.seed)
     model = machine.place(build(c))
     batches, codec = l2c.training_data(c, scenes, machine), l2c.load_codec(c.space, c.vae, machine.device)
-    # Each part has optimisers of its own. With a shared one, momentum would keep a resting part moving.
-    auto_encoder = optimiser.build(nn.ModuleList([model.encoder, model.diffusion]), c.lr, c.muon_lr, c.beta2)
-    surrogate = optimiser.build(model.surrogate, c.lr, c.muon_lr, c.beta2) if model.surrogate else []
-    optimisers = {1: auto_encoder, 2: surrogate, 3: auto_encoder + surrogate}
-    compute = machine.prepare(PhasedLosses(c, model, codec), c.batch_size // 2,
-                              list(l2c.draw_batch(c, *batches(1))), some_idle=True)
-    run.restore(model, optimisers[3], scenes.fingerprint)
+    # Each part has an optimiser of its own. With a shared one, momentum would keep a resting part moving.
+    parts = filter(None, [nn.ModuleList([model.encoder, model.diffusion]), model.surrogate])
+    optimisers = [adam(part, c.lr, c.beta2, c.muon_lr, dtype=machine.dtype) for part in parts]
+    scaler = torch.GradScaler(machine.device.type, enabled=machine.dtype == torch.float16)
+    compute = machine.prepare(PhasedLosses(c, model, codec), l2c.draw_batch(c, *batches(1)), some_idle=True)
+    trained = l2c.Trained(c, preset(c.choices()), model, scenes.fingerprint)
+    run.restore(model, optimisers, scaler, scenes.fingerprint)
 
     ends = c.first_phase, c.first_phase + c.second_phase
-    for step in run.steps():
+    for step in run.steps():  # l2c.py explains each line
         phase = 1 + sum(step > end for end in ends)
-        batch = l2c.draw_batch(c, *batches(step))
-        for cut, weight in machine.pieces():
+        for piece, share in machine.pieces(l2c.draw_batch(c, *batches(step))):
             with machine.autocast():
-                losses = compute(*(part[cut] for part in batch), phase=phase)
-            loss = l2c.total(c, losses)
-            machine.backward(weight * loss)
-            run.add(weight, loss=loss, **losses)
-        machine.clip(optimisers[phase], c.clip)
-        machine.step(optimisers[phase], l2c.schedule(c, step))
+                losses = compute(*piece, phase=phase)
+            loss = c.diffusion * losses.diffusion + c.recon * losses.recon + c.prior * losses.prior + c.reg * losses.reg
+            scaler.scale(share * loss).backward()
+            run.add(share, loss=loss, **losses._asdict())
+        active = optimisers if phase == 3 else [optimisers[phase - 1]]
+        for optimiser in active:
+            scaler.unscale_(optimiser)
+        norm = nn.utils.clip_grad_norm_(learned(*active), c.clip)
+        if scaler.is_enabled():  # the clip spreads an overflow to both parts, but only the one that had it skips
+            for weight in learned(*active):
+                weight.grad.nan_to_num_(0, 0, 0)  # type: ignore[union-attr]
+        for optimiser in active:
+            for group in optimiser.param_groups:
+                group["lr"] = l2c.schedule(c, step) * group["peak_lr"]
+            scaler.step(optimiser)
+            optimiser.zero_grad(set_to_none=False)
+        scaler.update()
 
-        run.log(now=step in ends)  # no row of the log mixes two phases
+        run.log(norm, now=step in ends)  # no row of the log mixes two phases
         if run.time_to_save():
-            l2c.save(c, model, run, validation)
+            l2c.save(trained, run, validation)
+    if run.writes:
+        run.finish(trained.eval().score(test))
 
-    SCRIPT.finish(run, test)
+
+def load(run: str | Path, *, best: bool = False, slots: int | None = None, device: str = "cpu") -> l2c.Trained:
+    c = read_config(run, Config)
+    return l2c.Trained(c, preset(c.choices()), build(c)).restore(run, best, slots, device)
+
+
+@cli.plain_errors()
+def main() -> None:
+    command, args = l2c.command_line("python -m extras.stable_l2c", Config, l2c.compose)
+    if command == "train":
+        return train(configure(vars(args)))
+    l2c.use(load(args.run, best=args.best, slots=args.slots, device=args.device), command, args)
 
 
 if __name__ == "__main__":
-    commands.main(SCRIPT, train, compose=l2c.compose)
+    main()

@@ -14,7 +14,7 @@ from unittest import mock
 import numpy as np
 from PIL import Image
 
-from support import generators
+from support.datasets import generators
 
 ROOT = Path(__file__).resolve().parents[1]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from helpers import command
-from support.machine import Machine
+from support.training.machine import Machine
 
 prepare, seen = Machine.prepare, {"images": []}
 

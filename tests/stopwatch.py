@@ -10,8 +10,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import data
-from support.machine import Machine
-from support.runs import Run
+from support.training.machine import Machine
+from support.training.runs import Run
 
 count, module = int(sys.argv.pop(1)), sys.argv.pop(1)
 prepare, steps, began, found = Machine.prepare, Run.steps, time.perf_counter(), {}
@@ -24,9 +24,9 @@ def random_scenes(c):
     return [data.Scenes(pixels.byte(), None, {}, "benchmark", "own", "all")] * 3
 
 
-def remembered(self, model, units, batch, **options):
-    found.update(model=model, units=units, batch=batch)
-    return prepare(self, model, units, batch, **options)
+def remembered(self, model, batch, **options):
+    found.update(model=model, units=len(batch[0]), batch=batch)
+    return prepare(self, model, batch, **options)
 
 
 def timed_steps(self):
@@ -41,7 +41,7 @@ def timed_steps(self):
     seconds, (model, units, batch) = torch.tensor(times, dtype=torch.float64).diff().tolist(), found.values()
     with FlopCounterMode(display=False) as counter, self.machine.autocast():
         out = model(*(part[:1] for part in batch))
-        (sum(out.values()) if isinstance(out, dict) else out[0] if isinstance(out, tuple) else out).backward()
+        (sum(out) if hasattr(out, "_fields") else out[0] if isinstance(out, tuple) else out).backward()
     result = {
         "batch": self.config.batch_size,
         "steps": self.config.steps,

@@ -97,7 +97,7 @@ def test_edit_and_compose_draw_the_chosen_scenes(trained, records, tmp_path):
     words = "l2c.py", "compose", trained / "l2c.py", "--out", tmp_path, "--scenes", 7, 2
     assert command(*words, "--drop", 1, "--add", 0, 3).startswith("A0 A2 A3 B0 B3: ")
     assert np.array_equal(
-        first_tile(tmp_path / "compose.png", Image.open(tmp_path / "compose.png").width - 6 * 116), scene
+        first_tile(tmp_path / "compose.png", Image.open(tmp_path / "compose.png").width - 7 * 116), scene
     )
     assert "from 0 to 3" in refusal(*words, "--add", 4) and "no scene 24" in refusal(*words[:-1], 24)
 

@@ -274,9 +274,9 @@ def test_bdd100k_keeps_clear_days(tmp_path):
 
 
 def test_a_source_is_converted_again_only_when_it_changes(tmp_path, monkeypatch):
-    def counting(paths, size):
+    def counting(paths, size, **options):
         calls.append(size)
-        return dataset.read(paths, size)
+        yield from dataset.read(paths, size, **options)
 
     calls, dataset = [], data.DATASETS["folder"]
     monkeypatch.setitem(data.DATASETS, "folder", dataclasses.replace(dataset, read=counting))

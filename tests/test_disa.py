@@ -7,8 +7,8 @@ from torch import nn
 
 import disa
 from isa import InvariantSlotAttention
-from slot_attention import ConvDecoder, PixelDecoder, SlotUpdate, grid
-from support import optimiser
+from slot_attention import Broadcast, ConvDecoder, PixelDecoder, SlotAttention, Slots, SlotUpdate, grid
+from support.training import optimiser
 
 
 @pytest.fixture(autouse=True)
@@ -62,7 +62,8 @@ def test_decoders_equal_broadcasting(kind, doublings):
     ]
     side = 12 >> doublings
     points = (grid(side) - centre) / 0.7
-    canvas = vector[:, :, None] + points @ slope
+    canvas, broadcast = vector[:, :, None] + points @ slope, Broadcast(vector, slope, lambda p: (p - centre) / 0.7)
+    torch.testing.assert_close(broadcast.at(grid(side)), canvas)
     if kind == "conv":
         literal = (
             decoder.rest(decoder.first(canvas.reshape(6, side, side, 6).permute(0, 3, 1, 2)))
@@ -74,11 +75,46 @@ def test_decoders_equal_broadcasting(kind, doublings):
         literal = decoder.rest(
             decoder.from_slot(canvas) + decoder.from_point(torch.cat([points, phases.sin(), phases.cos()], -1))
         )
-    some = decoder(vector, slope, lambda p: (p - centre) / 0.7, torch.tensor([[5, 140], [0, 77]]))
+    some = decoder(broadcast, torch.tensor([[5, 140], [0, 77]]))
     torch.testing.assert_close(some, torch.stack([literal[0][:, [5, 140]], literal[1][:, [0, 77]]]))
-    assert_same_function(
-        decoder(vector, slope, lambda p: (p - centre) / 0.7), literal, [*inputs, *decoder.parameters()]
-    )
+    assert_same_function(decoder(broadcast), literal, [*inputs, *decoder.parameters()])
+
+
+@pytest.mark.parametrize("implicit", [False, True])
+def test_slot_attention_is_locatellos_algorithm_1(implicit):
+    m, features, noise = SlotAttention(5, 8, 3, implicit=implicit), torch.randn(2, 36, 5), torch.randn(2, 4, 8)
+    slots, x = m.mean + m.log_deviation.exp() * noise, m.norm(features)
+    for iteration in range(3):
+        slots = slots.detach() if implicit and iteration == 2 else slots
+        attention = (torch.einsum("bnd,bkd->bnk", m.key(x), m.query(slots)) / 8**0.5).softmax(dim=2) + 1e-8
+        slots = m.update(slots, torch.einsum("bnk,bnd->bkd", attention / attention.sum(1, True), m.value(x)))
+    ours = torch.cat(m(features, noise), -1)
+    assert_same_function(ours, torch.cat([slots, attention.mT], -1), list(m.parameters()))
+
+
+def test_sa_decodes_slots_that_are_copied_to_every_pixel():
+    model, slots = make("sa", size=7)[1], torch.randn(2, 4, 64)
+    y, x = torch.meshgrid(*[torch.linspace(0, 1, 7)] * 2, indexing="ij")
+    canvas = slots.view(8, 1, 1, 64) + model.decoder_code.linear(torch.stack([y, x, 1 - y, 1 - x], dim=-1))
+    out = model.decoder.rest(model.decoder.first(canvas.permute(0, 3, 1, 2))).reshape(2, 4, 4, 49)
+    literal = (out[:, :, 3:].softmax(dim=1) * out[:, :, :3]).sum(dim=1).mT
+    assert_same_function(model.decode(Slots(slots, None)).image, literal, list(model.parameters()))
+
+
+def test_the_texture_half_is_equation_6():
+    (config, m), image = make(size=8), torch.rand(2, 3, 8, 8)
+    noise = disa.first_noise(config, image)
+    shape = m.attention(m.shape_encoder(disa.sobel(image)), noise)
+    relative = (grid(8) - shape.position[:, :, None]) / (5 * shape.scale[:, :, None])
+    values = m.texture_mlp(m.texture_value(m.texture_encoder(image))[:, None] + m.texture_code(relative))
+    texture = m.texture_head(torch.einsum("bkn,bknd->bkd", F.normalize(shape.attention, p=1, dim=2), values))
+    assert_same_function(m.encode(image, noise).vectors, torch.cat([texture, shape.vectors], -1), list(m.parameters()))
+
+
+def test_the_schedules():
+    paper, quick = (disa.configure(dict(dataset="tetrominoes", preset=name)) for name in ("paper", "quick"))
+    assert [disa.schedule(paper, s) for s in (5000, 10_000, 100_000)] == pytest.approx([0.48297, 0.93303, 0.5], 1e-4)
+    assert [disa.schedule(quick, s) for s in (50, 3000, 6001, 8500)] == pytest.approx([0.5, 1, 0.5, 1 / 5000])
 
 
 def test_plain_convolutions_start_like_transposed_ones():
@@ -121,8 +157,12 @@ def test_variance_term_is_equation_7(dataset):
     config = disa.configure(dict(dataset=dataset, preset="paper", batch_size=5, slots=4))
     vectors = torch.randn(5, 4, 64, requires_grad=True)
     each = vectors.flatten(0, 1).var(dim=0)
-    literal = each[:32].mean() + each[32:].mean() * (dataset == "clevr6")
-    assert_same_function(disa.variance_term(config, vectors, vectors.detach().mean(dim=(0, 1))), literal, [vectors])
+    literal = 0.05 * (each[:32].mean() + each[32:].mean()) if dataset == "clevr6" else 0.32 * each[:32].mean()
+    early, late = (
+        disa.objective(config, step, 2, vectors, vectors.detach().mean(dim=(0, 1)))[0] for step in (1, 10_000)
+    )
+    assert_same_function(late, 2 + literal, [vectors])
+    assert early == (2 if dataset == "clevr6" else late)
 
 
 @pytest.mark.parametrize("preset", ["paper", "quick"])
@@ -179,7 +219,7 @@ def test_muon_matches_pytorchs():
     theirs.load_state_dict(ours.state_dict())
     start = ours.weight.detach().clone()
     muons = (
-        optimiser.build(ours, 1, 0.01, 0.9, decay=2)[1],
+        optimiser.adam(ours, 1, 0.9, 0.01, decay=2),
         torch.optim.Muon([theirs.weight], 0.01, 2, adjust_lr_fn="match_rms_adamw"),
     )
     for _ in range(3):
@@ -188,3 +228,17 @@ def test_muon_matches_pytorchs():
         for muon in muons:
             muon.step()
     assert (ours.weight - theirs.weight).norm() < 0.03 * (theirs.weight - start).norm()  # theirs rounds to bf16
+
+
+def test_one_optimiser_is_adam_for_the_rest_and_survives_an_overflow():
+    ours, theirs = nn.Linear(48, 24), nn.Linear(48, 24)
+    theirs.load_state_dict(ours.state_dict())
+    both, plain = optimiser.adam(ours, 0.1, 0.9, 0.01), torch.optim.Adam([theirs.bias], 0.1, (0.9, 0.9))
+    scaler, x = torch.GradScaler("cpu"), torch.randn(5, 48)
+    for factor in 1, float("inf"), -2:
+        scaler.scale(factor * ours(x).sum()).backward()
+        scaler.unscale_(both), scaler.step(both), scaler.update(), both.zero_grad()
+        if factor < 9:
+            (factor * theirs(x).sum()).backward(), plain.step(), plain.zero_grad()
+    torch.testing.assert_close(ours.bias, theirs.bias)
+    assert ours.weight.isfinite().all() and scaler.get_scale() == 2**15

@@ -8,7 +8,7 @@ import pytest
 
 import data
 from support import UserError
-from support.download import download
+from support.datasets.download import download
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -31,7 +31,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr("support.download.time.sleep", lambda _: None)
+    monkeypatch.setattr("support.datasets.download.time.sleep", lambda _: None)
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.content, server.allowances, server.starts, server.resumes = os.urandom(5000), [], [], True
         server.url, server.kind = f"http://127.0.0.1:{server.server_port}/file", "application/octet-stream"

@@ -16,7 +16,7 @@ from torch import nn
 import l2c
 from extras import slate, stable_l2c
 from helpers import command, refusal
-from support import checkpoints, runs
+from support.training import checkpoints, runs
 from test_runs import checkpoint, log
 
 
@@ -72,8 +72,8 @@ def words(records, published, monkeypatch):
 
 @pytest.mark.parametrize("script, model", [("extras.slate", "slate"), ("extras.stable_l2c", "stable-l2c")])
 def test_train_resume_score_and_tabulate(script, model, words, tmp_path, monkeypatch):
-    def stop_at_step_3(self, **options):
-        write_row(self, **options)
+    def stop_at_step_3(self, *norm, **options):
+        write_row(self, *norm, **options)
         if self.step == 3:
             signal.raise_signal(signal.SIGTERM)
 
@@ -98,7 +98,9 @@ def test_train_resume_score_and_tabulate(script, model, words, tmp_path, monkeyp
 
 def small_slate():
     torch.manual_seed(0)
-    return slate.build(slate.configure(dict(dataset="textured", preset="quick", codes=8, size=16, waves=0))).eval()
+    return slate.build(
+        slate.configure(dict(dataset="textured", preset="quick", codes=8, size=16, waves=0, features=64, iterations=5))
+    ).eval()
 
 
 def test_the_transformer_cannot_see_later_tokens():
@@ -153,8 +155,8 @@ def test_which_weights_change_in_each_phase(words, tmp_path, monkeypatch):
             return "keys and values" if ".attn2.to_k." in name or ".attn2.to_v." in name else "the rest of the U-Net"
         return "dino" if ".vit." in name else "words" if ".as_words." in name else name.split(".")[0]
 
-    def remember(self, **options):
-        write_row(self, **options)
+    def remember(self, *norm, **options):
+        write_row(self, *norm, **options)
         states.append({name: value.clone() for name, value in self.model.state_dict().items()})
 
     write_row, states = runs.Run.log, []

@@ -4,7 +4,7 @@ import torch
 from PIL import Image, ImageSequence
 
 import data
-from support import generators
+from support.datasets import generators
 
 
 def piece(scenes, index, k):

@@ -46,7 +46,7 @@ def test_parameter_counts_are_the_released_models():
 )
 def test_where_each_gradient_goes(loss, reaches):
     config, model, batch = make()
-    l2c.Losses(config, model, Patches())(*batch)[loss].backward()
+    getattr(l2c.ComputeLosses(config, model, Patches())(*batch), loss).backward()
     assert {name.split(".")[0] for name, p in model.named_parameters() if p.grad is not None} == reaches
     assert model.encoder.backbone.half_size[0][0].weight.grad.any()
 
@@ -60,9 +60,9 @@ def test_every_weight_but_the_gaussian_learns_in_mixed_precision(flags):
     if model.encoder.summary:  # as after its first step
         nn.init.normal_(model.encoder.summary.projection, std=0.01)
     with torch.autocast("cpu", cache_enabled=False):
-        losses = l2c.Losses(config, model, Patches())(*batch)
-    sum(losses.values()).backward()
-    assert {value.dtype for value in losses.values()} == {torch.float32}
+        losses = l2c.ComputeLosses(config, model, Patches())(*batch)
+    sum(losses).backward()
+    assert {value.dtype for value in losses} == {torch.float32}
     assert [name for name, p in model.named_parameters() if not p.grad.any()] == [
         "encoder.attention.mean",
         "encoder.attention.log_deviation",
@@ -73,7 +73,7 @@ def test_prior_has_the_gradient_of_equation_6():
     config, model, pairs = make(predict="noise", denoiser="transformer")
     batch, slots = l2c.Batch(*(part.flatten(0, 1) for part in pairs)), torch.randn(4, 5, 64)
     composite = torch.randn_like(batch.latents, requires_grad=True)
-    l2c.Losses(config, model, Patches()).prior(composite, slots, batch).backward()
+    l2c.ComputeLosses(config, model, Patches()).prior(composite, slots, batch).backward()
     left = torch.tensor(np.cumprod(1 - np.linspace(0.00085, 0.012, 1000))).float()[batch.prior_t].view(4, 1, 1, 1)
     guess = model.diffusion.denoiser(
         left.sqrt() * composite + (1 - left).sqrt() * batch.prior_noise, batch.prior_t, slots
@@ -97,7 +97,7 @@ def test_regulariser_equals_enlarging_the_masks():
             for i in range(4)
         ]
     )
-    assert l2c.Losses(config, model, Patches()).regulariser(
+    assert l2c.ComputeLosses(config, model, Patches()).regulariser(
         Patches().encode(picture), attention, batch
     ) == pytest.approx(literal, rel=1e-5)
 
@@ -176,7 +176,7 @@ def test_attention_is_pytorchs():
 
 def test_a_step_compiles_as_one_graph():
     config, model, batch = make(2)
-    module = l2c.Losses(config, model, Patches())
+    module = l2c.ComputeLosses(config, model, Patches())
     torch.compiler.reset()
     torch.testing.assert_close(torch.compile(module, fullgraph=True, backend="eager")(*batch), module(*batch))
 
@@ -205,6 +205,12 @@ def test_latents_are_computed_once_and_follow_their_images(records):
     scenes, vae = data.load("tetrominoes", "all", records, size=16), Counting()
     for some in scenes, scenes, scenes.first(5):
         torch.testing.assert_close(
-            vae.decode(data.cached_latents(some, vae, torch.device("cpu"))), some.images / 127.5 - 1
+            vae.decode(l2c.cached_latents(some, vae, torch.device("cpu"))), some.images / 127.5 - 1
         )
     assert vae.seen == 24 + 5
+
+
+def test_the_schedule_is_level_in_the_paper_and_rises_and_falls_in_quick():
+    paper, quick = (l2c.configure(dict(dataset="textured", preset=name)) for name in ("paper", "quick"))
+    assert [l2c.schedule(paper, step) for step in (1, 200_000)] == [1, 1]
+    assert [l2c.schedule(quick, step) for step in (25, 2000, 3251, 4000)] == pytest.approx([0.25, 1, 0.5, 1 / 1500])

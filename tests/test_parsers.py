@@ -11,7 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from helpers import coco_string, example, masked_crc, record, runs_of
-from support import UserError, archives, rle, tfrecord
+from support import UserError
+from support.datasets import archives
+from support.readers import rle, tfrecord
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 arrays = st.one_of(

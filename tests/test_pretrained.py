@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-from argparse import Namespace
 from functools import partial
 
 import pytest
@@ -29,9 +28,8 @@ def elsewhere(tmp_path, monkeypatch):
 
 
 def opened(name):
-    run = SHIPPED[name].SCRIPT.open(Namespace(run=ROOT / "pretrained" / name, best=False, slots=None, device="cpu"))
-    run.model.requires_grad_(False)
-    return run.config, run.model, data.load(run.config.dataset, "test", source="generated")
+    model = SHIPPED[name].load(f"pretrained/{name}")
+    return model.config, model, data.load(model.config.dataset, "test", source="generated")
 
 
 def test_they_are_small_and_name_no_machine():
@@ -45,7 +43,7 @@ def test_they_are_small_and_name_no_machine():
 @pytest.mark.parametrize("name", SHIPPED)
 def test_they_score_what_their_results_say(name):
     c, model, scenes = opened(name)
-    scores = metrics.score(partial(SHIPPED[name].read, c, model), scenes.first(96 if "sprites" in name else 256))
+    scores = metrics.score(model.read, scenes.first(96 if "sprites" in name else 256))
     results = json.loads((ROOT / "pretrained" / name / "results.json").read_text())
     for key in "fg_ari", "ari", "mbo":  # a part of the scenes, so within a few standard errors
         assert scores[key] == pytest.approx(results[key], abs={"disa-tetrominoes": 0.8, "l2c-textured": 4}.get(name, 9))
@@ -54,14 +52,14 @@ def test_they_score_what_their_results_say(name):
 @pytest.mark.parametrize("name", ["disa-tetrominoes", "disa-multi-dsprites"])
 def test_a_texture_swap_changes_the_colours_and_keeps_the_masks(name):
     c, model, scenes = opened(name)
-    image, slots = disa.encode(c, model, scenes.images[:64])
-    before = model.decode(slots)
+    image, slots = scenes.images[:64] / 255, model.encode(scenes.images[:64])
+    before = model.network.decode(slots)
     owners = F.one_hot(before.masks.argmax(dim=1), c.slots).mT.float()
     by_size = owners.sum(dim=2).argsort(dim=1, descending=True)
     rows, a, b = torch.arange(64), by_size[:, 1], by_size[:, 2]
     vectors = slots.vectors.clone()
     vectors[rows, a, : c.dim] = slots.vectors[rows, b, : c.dim]
-    after = model.decode(slots._replace(vectors=vectors))
+    after = model.network.decode(slots._replace(vectors=vectors))
     assert torch.equal(after.masks, before.masks)
 
     def colour(pixels, slot):
@@ -76,14 +74,17 @@ def test_a_texture_swap_changes_the_colours_and_keeps_the_masks(name):
 def test_a_move_shifts_the_masks_centroid_by_that_much():
     c, model, scenes = opened("disa-tetrominoes")
     lone = scenes.images[:200] * (scenes.masks[:200, None] == 1)
-    _, slots = disa.encode(c, model, scenes.images[:200])
+    slots = model.encode(scenes.images[:200])
     pixels = torch.cartesian_prod(torch.arange(35.0), torch.arange(35.0)).flip(1)  # x, y
-    rows, slot = torch.arange(200), (model.decode(slots).masks * lone.any(dim=1).flatten(1)[:, None]).sum(2).argmax(1)
+    rows, slot = (
+        torch.arange(200),
+        (model.network.decode(slots).masks * lone.any(dim=1).flatten(1)[:, None]).sum(2).argmax(1),
+    )
 
     def mask_after(shift):
         position = slots.position.clone()
         position[rows, slot] += shift * 2 / 34
-        return model.decode(slots._replace(position=position)).masks.argmax(dim=1) == slot[:, None]
+        return model.network.decode(slots._replace(position=position)).masks.argmax(dim=1) == slot[:, None]
 
     shift = torch.tensor([3.0, -2.0])
     target = lone.any(dim=1).roll((-2, 3), dims=(1, 2))
@@ -95,7 +96,7 @@ def test_a_move_shifts_the_masks_centroid_by_that_much():
 
 def test_probes_find_shape_and_colour_in_their_halves_and_nothing_in_shuffled_labels():
     c, model, scenes = opened("disa-tetrominoes")
-    slots, labels = metrics.objects(partial(disa.read, c, model), scenes.first(600), one_to_one=False)
+    slots, labels = metrics.objects(model.read, scenes.first(600), one_to_one=False)
     probe = partial(metrics.probe, metrics.DISA_PROBE._replace(steps=600), train=1200)
     assert probe(slots[:, c.dim :], labels["shape"])["accuracy"] > 95
     assert probe(slots[:, : c.dim], labels["color"] @ torch.tensor([1.0, 2, 4]))["accuracy"] > 95
@@ -105,12 +106,44 @@ def test_probes_find_shape_and_colour_in_their_halves_and_nothing_in_shuffled_la
 
 def test_dropping_an_l2c_slot_erases_its_object_and_spares_the_rest():
     c, model, scenes = opened("l2c-textured")
-    _, slots, attention = l2c.encode(c, model, scenes.images[:16])
+    slots, attention = model.encode(scenes.images[:16])
     by_size = attention.sum(dim=(2, 3)).argsort(dim=1, descending=True)
     kept = slots.take_along_dim(by_size[:, [0, *range(2, c.slots)], None], dim=1)
-    change = (l2c.sample(c, model, kept) - l2c.sample(c, model, slots)).square().mean(dim=1)
+    change = (model.sample(kept) - model.sample(slots)).square().mean(dim=1)
     dropped = attention.argmax(dim=1) == by_size[:, 1, None, None]
     assert change[dropped].mean() > 5 * change[~dropped].mean()
+
+
+@pytest.mark.parametrize("name", ["disa-tetrominoes", "l2c-textured"])
+def test_a_loaded_model_takes_bytes_or_floats_of_any_size(name):
+    c, model, scenes = opened(name)
+    images, true = scenes.images[:16], scenes.masks[:16]
+
+    def run(x):
+        torch.manual_seed(0)
+        return model(x)
+
+    out = run(images)
+    assert out.masks.shape == (16, c.slots, c.size, c.size) and out.slots.shape == (16, c.slots, 64)
+    torch.testing.assert_close(run(images.double() / 255).slots, out.slots, atol=1e-3, rtol=0)
+    large = run(images.repeat_interleave(3, 2).repeat_interleave(3, 3)).masks
+    torch.testing.assert_close(large.sum(dim=1), torch.ones(16, 3 * c.size, 3 * c.size))
+    small, large = (metrics.ari(true, m.argmax(dim=1), foreground=True) for m in (out.masks, large[..., 1::3, 1::3]))
+    assert small.mean() > 0.7 and large.mean() > small.mean() - 0.15
+    for wrong in images.float(), images / 127.5 - 1, images.long(), images[0], images.permute(0, 2, 3, 1):
+        with pytest.raises(ValueError, match="expected"):
+            model(wrong)
+
+
+def test_the_notebook_runs():
+    cells, names = json.loads((ROOT / "docs/tour.ipynb").read_text())["cells"], {}
+    for cell in cells:
+        if cell["cell_type"] == "code":
+            assert cell["outputs"] == []
+            exec("".join(cell["source"]).replace("steps=300", "steps=30"), names)
+    assert metrics.ari(names["scenes"].masks[:4], names["ids"]).mean() > 0.95
+    assert not torch.allclose(names["swapped"], names["images"] / 255, atol=0.5)
+    assert names["mixture"].shape == (1, 3, 32, 32) and names["mine"].step == 30
 
 
 def test_commands_find_them_from_any_folder_and_write_beside_the_user(tmp_path):

@@ -9,7 +9,8 @@ from PIL import Image
 
 import metrics
 from helpers import ROOT, command
-from support import figures, generators
+from support.datasets import generators
+from support.interface import figures
 
 
 @pytest.mark.parametrize("files", ["slot_attention.py isa.py disa.py", "diffusion_decoder.py l2c.py"])

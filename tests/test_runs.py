@@ -15,7 +15,9 @@ from filelock import FileLock
 from PIL import Image
 
 from helpers import ROOT, command, finished, refusal, start, write_tetrominoes
-from support import UserError, cache, checkpoints, runs
+from support import UserError
+from support.datasets import cache
+from support.training import checkpoints, runs
 
 TINY = {
     "disa.py": "--size 16 --channels 16 --dim 16 --decoder-channels 16 --pixels 32 --iterations 2",
@@ -110,6 +112,7 @@ def test_a_folder_is_enough_to_evaluate(script, trained, tmp_path):
         3,
     ]
     assert {"parameters", "fg_ari", "ari", "miou", "mbo", "mse"} < results.keys()
+    assert all(0 < float(row["gradient_norm"]) < 1e3 for row in log(folder))
     assert all(Image.open(folder / name).width > 500 for name in ("latest.png", "curves.png"))
 
 
@@ -217,9 +220,10 @@ def test_two_runs_cannot_share_a_folder(run, records):
 def test_a_full_cache_is_named():
     def blocks():
         raise OSError(errno.ENOSPC, "No space left on device")
+        yield
 
     with pytest.raises(UserError, match="converted.anything is full"):
-        cache.cached("anything", None, blocks)
+        cache.cached("anything", None, blocks())
 
 
 def test_a_run_that_format_1s_first_release_left_unfinished_goes_on(records, tmp_path):

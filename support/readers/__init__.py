@@ -10,8 +10,8 @@ from re import Match
 
 import numpy as np
 
-from support import archives, images
-from support.cache import Block
+from support.datasets import archives, images
+from support.datasets.cache import Block
 
 
 def scene(key: str, **arrays: np.ndarray) -> Block:

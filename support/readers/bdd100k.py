@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from support import UserError, archives
-from support.cache import Block
+from support import UserError
+from support.datasets import archives
+from support.datasets.cache import Block
 from support.readers import image_scene
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from support import archives, images
-from support.cache import Block, key
+from support.datasets import archives, images
+from support.datasets.cache import Block, key
 from support.readers import code, image_scene, once, scene, table
 
 CROP = 0.8  # the official loader keeps the central 192 of 240 rows
@@ -68,14 +68,10 @@ def label_scene(name: str, variant: str, content: bytes) -> Block:
 
 
 def read(paths: list[Path], size: int, variant: str) -> Iterator[Block]:
-    return archives.decode_all(
-        (
-            member,
-            {
-                ".png": partial(image_scene, key(int(found[1])), member.where, size, share=CROP),
-                "_flat.png": partial(mask_scene, key(int(found[1])), member.where, size),
-                ".json": partial(label_scene, key(int(found[1])), variant),
-            }[found[2].lower()],
-        )
-        for found, member in once(paths, rf"CLEVRTEX_{variant}_(\d{{6}})(\.png|_flat\.png|\.json)")
-    )
+    def decoder(name: str, suffix: str, where: str) -> partial[Block]:
+        if suffix == ".png":
+            return partial(image_scene, name, where, size, share=CROP)
+        return partial(label_scene, name, variant) if suffix == ".json" else partial(mask_scene, name, where, size)
+
+    files = once(paths, rf"CLEVRTEX_{variant}_(\d{{6}})(\.png|_flat\.png|\.json)")
+    return archives.decode_all((file, decoder(key(int(m[1])), m[2].lower(), file.where)) for m, file in files)

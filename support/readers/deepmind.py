@@ -7,9 +7,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from support import images, tfrecord
-from support.cache import Arrays, Block, key
-from support.tfrecord import Schema
+from support.datasets import images
+from support.datasets.cache import Arrays, Block, key
+from support.readers import tfrecord
+from support.readers.tfrecord import Schema
 
 
 def features(dtype: type, shape: tuple[int, ...], names: str) -> Schema:

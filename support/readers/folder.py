@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from support import UserError, archives, images
-from support.cache import Block
-from support.cli import note
+from support import UserError, note
+from support.datasets import archives, images
+from support.datasets.cache import Block
 from support.readers import scene
 
 FILES = rf"[^/]*\.(?:{images.SUFFIXES}|npy|heic|heif|avif)"

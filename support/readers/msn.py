@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from support import archives, images
-from support.cache import Block, key
+from support.datasets import archives, images
+from support.datasets.cache import Block, key
 from support.readers import image_scene, once, scene
 
 AUTHORS = r"(?P<kind>img|masks)_(?P<scene>\d+)_(?P<view>\d+)\.png"

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from support import archives, images, rle
-from support.cache import Block, key
-from support.readers import code, image_scene, once, scene, table
+from support.datasets import archives, images
+from support.datasets.cache import Block, key
+from support.readers import code, image_scene, once, rle, scene, table
 
 CATEGORIES = "Chair Table Bed Refrigerator Cart"
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from support import archives, images, rle
-from support.cache import Block, key
-from support.readers import code, image_scene, once, scene, table
+from support.datasets import archives, images
+from support.datasets.cache import Block, key
+from support.readers import code, image_scene, once, rle, scene, table
 from support.readers.clevrtex import COLOURS
 
 TRAIN = 20_000

@@ -8,7 +8,7 @@ Whole blocks of scenes are drawn at once, so no Python loop runs for each scene.
 import numpy as np
 from numpy.random import Generator
 
-from support.cache import Arrays
+from support.datasets.cache import Arrays
 
 # The 19 pieces in the order of the official `shape` ids, 1 to 19; "/" ends a row of tiles.
 PIECES = """#### #/#/#/# ###/#.. #../### ..#/### ###/..# ##/.#/.# .#/.#/## ##/#./#. #./#./##
@@ -67,7 +67,7 @@ def sprite(shape: int, u: np.ndarray, v: np.ndarray) -> np.ndarray:
 
 
 def multi_dsprites(rng: Generator, n: int, size: int = 64) -> Arrays:
-    """One to four flat sprites on a flat ground, on the grid of factors that dSprites has."""
+    """One to four flat sprites on a flat background, on the grid of factors that dSprites has."""
     visible = np.arange(4) < rng.integers(1, 5, size=(n, 1))  # (n, 4)
     shape = rng.integers(1, 4, size=(n, 4))
     scale = (0.5 + 0.1 * rng.integers(6, size=(n, 4))).astype(np.float32)
@@ -102,9 +102,9 @@ MATERIALS = 24
 
 
 def textured(rng: Generator, n: int, size: int = 32) -> Arrays:
-    """Two to four shaded discs, squares and triangles on striped ground.
+    """Two to four shaded discs, squares and triangles on striped background.
 
-    An object has two parts, of materials m and m + 1, and the ground uses the same 24 materials.
+    An object has two parts, of materials m and m + 1, and the background uses the same 24 materials.
     So grouping by colour cuts objects in two, and a model has to learn which parts belong together.
     Lengths are in 32nds of the image: every size shows the same scenes.
     """
@@ -119,7 +119,7 @@ def textured(rng: Generator, n: int, size: int = 32) -> Arrays:
     visible = np.arange(4) < rng.integers(2, 5, size=(n, 1))  # (n, 4)
     shape, material = rng.integers(1, 4, size=(n, 4)), rng.integers(MATERIALS, size=(n, 5))
     radius, angle = uniform(rng, 4, 6.5, n, 4), uniform(rng, 0, 2 * np.pi, n, 4)
-    centre = uniform(rng, 5.5, 26.5, n, 5, 2)  # row 0 only shifts the ground's stripes
+    centre = uniform(rng, 5.5, 26.5, n, 5, 2)  # row 0 only shifts the background's stripes
     for k in (2, 3, 4):  # centres stay 9 apart: objects overlap, but none hides another
         redo = np.arange(n)
         while len(redo := redo[(np.linalg.norm(centre[redo, 1:k] - centre[redo, k, None], axis=-1) < 9).any(axis=1)]):
@@ -130,24 +130,17 @@ def textured(rng: Generator, n: int, size: int = 32) -> Arrays:
     masks, cap = np.zeros((n, size, size), np.uint8), np.zeros((n, size, size), bool)
     light = np.full((n, size, size), 0.8, np.float32)
     for k in range(4):
-        cx, cy, turn, r, kind = (
-            a[:, None, None] for a in (*centre[:, k + 1].T, angle[:, k], radius[:, k], shape[:, k])
-        )
+        cx, cy, turn, r = (a[:, None, None] for a in (*centre[:, k + 1].T, angle[:, k], radius[:, k]))
         u, v = turned((line - cx) / r, (line[:, None] - cy) / r, turn)
-        distance = np.where(
-            kind == 1,
-            np.sqrt(u * u + v * v),
-            np.where(  # 1 on the outline
-                kind == 2, 1.15 * np.maximum(np.abs(u), np.abs(v)), 1.4 * np.maximum(-u, 0.5 * u + 0.87 * np.abs(v))
-            ),
-        )
+        disc, square = np.sqrt(u * u + v * v), 1.15 * np.maximum(np.abs(u), np.abs(v))
+        triangle = 1.4 * np.maximum(-u, 0.5 * u + 0.87 * np.abs(v))
+        distance = np.choose(shape[:, k, None, None] - 1, [disc, square, triangle])  # 1 on the outline
         inside = (distance < 1) & visible[:, k, None, None]
         masks[inside], cap[inside], light[inside] = k + 1, u[inside] > 0.2, 1.15 - 0.35 * distance[inside] ** 2
     owner = masks + 5 * np.arange(n)[:, None, None]
     m = (material.take(owner) + cap) % MATERIALS
-    along = (line - centre[..., 0].take(owner)) * np.cos(direction)[m] + (
-        line[:, None] - centre[..., 1].take(owner)
-    ) * np.sin(direction)[m]
+    dx, dy = line - centre[..., 0].take(owner), line[:, None] - centre[..., 1].take(owner)
+    along = dx * np.cos(direction)[m] + dy * np.sin(direction)[m]
     colours = (base.take(m, axis=1) + swing.take(m, axis=1) * np.sin(frequency[m] * along)) * light
     visibility = np.concatenate([np.ones((n, 1)), visible], axis=1).astype(np.float32)
     return {

@@ -5,15 +5,31 @@ import json
 import zipfile
 from pathlib import Path
 from pickle import UnpicklingError
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from support import UserError
 from support.files import atomic
+from support.training.settings import Recipe
 
-FORMAT = 1
+FORMAT = 2
+SHIPPED = Path(__file__).resolve().parents[2] / "pretrained"
+R = TypeVar("R", bound=Recipe)
+
+
+def find(name: str | Path) -> Path:
+    """A run's folder. From any working folder, `pretrained/NAME` names a shipped run, unless that path exists."""
+    path = Path(name).expanduser()
+    if path.parent == Path(SHIPPED.name) and not path.exists() and (SHIPPED / path.name).is_dir():
+        return SHIPPED / path.name
+    return path
+
+
+def outputs(run: Path) -> Path:
+    """Where commands write: in the run's folder, but never in a shipped one, nor in a user's run of its name."""
+    return Path("runs", f"pretrained-{run.resolve().name}") if run.resolve().parent == SHIPPED else run
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -26,9 +42,9 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def read_config(folder: Path, settings: Any) -> Any:
+def read_config(run: str | Path, settings: type[R]) -> R:
     """A setting that is newer than the folder takes its default."""
-    if not (folder / "config.json").is_file():
+    if not ((folder := find(run)) / "config.json").is_file():
         raise UserError(f"{folder} is not a run folder: it has no config.json")
     saved = read_json(folder / "config.json")
     if unknown := saved.keys() - {field.name for field in dataclasses.fields(settings)}:
@@ -53,8 +69,15 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         state = torch.load(path, map_location="cpu", weights_only=True)
     except (zipfile.BadZipFile, UnpicklingError, RuntimeError, EOFError, ValueError):
         raise UserError(f"{path} is cut off, damaged or not a checkpoint") from None
-    if not isinstance(state, dict) or state.get("format") != FORMAT:
-        raise UserError(f"{path} is not a checkpoint of format {FORMAT}, the one that this version reads")
+    if not isinstance(state, dict) or state.get("format") not in range(1, FORMAT + 1):
+        raise UserError(f"{path} is not a checkpoint of format 1 to {FORMAT}, those that this version reads")
+    for index, muon in reversed(list(enumerate(state.get("optimisers", [])))):
+        if "betas" not in muon["param_groups"][0]:  # format 1 kept Muon apart, after its Adam
+            adam = state["optimisers"][index - 1]
+            first = len(adam["param_groups"][0]["params"])
+            adam["state"] |= {first + number: value for number, value in muon["state"].items()}
+            adam["param_groups"] += [g | {"params": [first + n for n in g["params"]]} for g in muon["param_groups"]]
+            del state["optimisers"][index]
     return state
 
 

@@ -8,10 +8,10 @@ memory does not grow with the pixels.
 import errno
 import hashlib
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from filelock import FileLock
@@ -31,12 +31,12 @@ def key(number: int, group: str = "") -> str:
     return f"{group}/{number:09d}"
 
 
-def short_hash(value: Any) -> str:
+def short_hash(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
 
 
-def cached(name: str, state: Any, blocks: Callable[[], Iterable[Block]], total: int | None = None) -> Arrays:
-    """The arrays called `name`, memory-mapped. They are made again when the source's `state` changes.
+def cached(name: str, state: object, blocks: Iterable[Block], total: int | None = None) -> Arrays:
+    """The arrays called `name`, memory-mapped. `blocks` is read only if the source's `state` has changed.
 
     `keys` lists the scenes. For each array A, `A.has` says which scenes have it, and `A.only` lists
     the keys that came with A but without an image.
@@ -51,14 +51,12 @@ def cached(name: str, state: Any, blocks: Callable[[], Iterable[Block]], total: 
                 shutil.rmtree(draft, ignore_errors=True)
                 draft.mkdir()
                 try:
-                    convert(blocks(), draft, name, total)
+                    convert(blocks, draft, name, total)
                     draft.rename(folder)
                 except OSError as error:
                     if error.errno != errno.ENOSPC:
                         raise
-                    raise UserError(
-                        f"the disk of {home} is full; make room, or point XDG_CACHE_HOME elsewhere"
-                    ) from None
+                    raise UserError(f"the disk of {home} is full; make room, or move XDG_CACHE_HOME") from None
                 finally:
                     shutil.rmtree(draft, ignore_errors=True)
                 for outdated in set(home.glob("?" * 12)) - {folder}:
@@ -76,11 +74,8 @@ def convert(blocks: Iterable[Block], folder: Path, title: str, total: int | None
             for keys, arrays in blocks:
                 for name, values in arrays.items():
                     if name not in spools:
-                        spools[name] = (
-                            stack.enter_context((folder / name).open("w+b")),
-                            [],
-                            np.zeros(values.shape[1:], values.dtype),
-                        )
+                        blank = np.zeros(values.shape[1:], values.dtype)
+                        spools[name] = stack.enter_context((folder / name).open("w+b")), [], blank
                     spools[name][0].write(np.ascontiguousarray(values, spools[name][2].dtype).data)
                     spools[name][1].extend(keys)
                 counted = next((name for name in ("seen", *LEADS) if name in spools), None)
@@ -93,14 +88,10 @@ def convert(blocks: Iterable[Block], folder: Path, title: str, total: int | None
             known, rows = np.unique(np.array(keys, str), return_index=True)
             if len(known) < len(keys):
                 twice = keys[np.setdiff1d(np.arange(len(keys)), rows)[0]]
-                raise UserError(
-                    f"the files of {title} hold scene {twice.lstrip('/')} twice ({name}); give only one copy"
-                )
+                raise UserError(f"the files of {title} hold scene {twice.lstrip('/')} twice ({name}); give one copy")
             at = np.searchsorted(known, scenes).clip(max=len(known) - 1)
-            small[f"{name}.has"], small[f"{name}.only"] = (
-                known[at] == scenes,
-                np.setdiff1d(known, scenes, assume_unique=True),
-            )
+            small[f"{name}.has"] = known[at] == scenes
+            small[f"{name}.only"] = np.setdiff1d(known, scenes, assume_unique=True)
             with atomic(folder / f"{name}.npy") as file:
                 header = {"descr": blank.dtype.str, "fortran_order": False, "shape": (len(scenes), *blank.shape)}
                 np.lib.format.write_array_header_1_0(file, header)

@@ -10,8 +10,8 @@ from urllib.request import Request, urlopen
 from filelock import FileLock
 from tqdm import tqdm
 
-from support import UserError
-from support.cli import note
+from support import UserError, note
+from support.files import cache_folder
 
 ATTEMPTS = 3  # in a row that bring no new byte
 
@@ -80,3 +80,12 @@ def fetch_rest(url: str, partial: Path) -> None:
 def digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def weights_file(url: str, sha256: str, size: str, advice: str, path: str | Path | None) -> Path:
+    """A published model's weights: at `path`, the file or its folder, or else downloaded once."""
+    model, *_, name = url.split("/")[4:]
+    file = Path(path or download(url, cache_folder() / "downloads" / model / name, size, advice, sha256)).expanduser()
+    if digest(file := file / name if file.is_dir() else file) != sha256:
+        raise UserError(f"{file} is not the published {model}, or is cut off: its SHA-256 is wrong")
+    return file

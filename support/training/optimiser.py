@@ -1,29 +1,33 @@
 """Adam, as in both papers, and Muon, which the `quick` presets use for their weight matrices."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 
-class Muon(torch.optim.Optimizer):
-    """Momentum whose singular values are all set to about one (Jordan et al. 2024).
+class MuonAndAdam(torch.optim.Optimizer):
+    """Adam for the first group. The others get Muon: momentum whose singular values are all set to about one.
 
-    Rare directions then learn as fast as common ones. `torch.optim.Muon` takes no convolutions and
-    treats one matrix at a time; here each group holds matrices of like size, done as one batch.
+    Rare directions then learn as fast as common ones (Jordan et al. 2024). `torch.optim.Muon` takes no
+    convolutions and treats one matrix at a time; here each group holds matrices of like size, done as one batch.
     """
 
-    # Tells the fp16 loss scaler not to make the host wait for its verdict: overflows arrive here as zeros.
-    _step_supports_amp_scaling = True
+    _step_supports_amp_scaling = True  # the fp16 loss scaler then hands over its verdict, and the host need not wait
 
-    def __init__(self, batches: list[list[Tensor]], lr: float, decay: float) -> None:
-        super().__init__([{"params": batch} for batch in batches], {"lr": lr})
+    def __init__(
+        self, adam: torch.optim.Adam, batches: list[list[Tensor]], lr: float, decay: float, dtype: torch.dtype
+    ) -> None:
+        super().__init__([*adam.param_groups, *({"params": batch, "lr": lr} for batch in batches)], {})
+        self.adam, self.dtype = adam, dtype
         self.decay = decay  # steps of a fixed size make the weights wander ever further from zero
 
     @torch.no_grad()
-    def step(self, closure: Callable[[], float] | None = None) -> Any:
-        for group in self.param_groups:
+    def step(self, closure: Any = None) -> Any:
+        overflow = getattr(self, "found_inf", None)
+        vars(self.adam).update(param_groups=self.param_groups[:1], state=self.state, found_inf=overflow)
+        self.adam.step()
+        for group in self.param_groups[1:]:
             weights = group["params"]
             gradients = [wide(w.grad) for w in weights]
             state = self.state[weights[0]]
@@ -33,7 +37,10 @@ class Muon(torch.optim.Optimizer):
             torch._foreach_copy_(corners, gradients)
             if not state:
                 state["momentum"] = torch.zeros_like(gradient)
-            gradient.copy_(orthogonalise(gradient.lerp(state["momentum"].lerp_(gradient, 0.05), 0.95)))
+            if overflow is not None:
+                gradient.nan_to_num_(0, 0, 0)
+            with torch.autocast(gradient.device.type, self.dtype, self.dtype != torch.float32):
+                gradient.copy_(orthogonalise(gradient.lerp(state["momentum"].lerp_(gradient, 0.05), 0.95)))
             if self.decay:
                 torch._foreach_mul_(weights, 1 - group["lr"] * self.decay)
             for weight, update in zip(weights, corners, strict=True):
@@ -56,8 +63,10 @@ def orthogonalise(x: Tensor) -> Tensor:
     return x
 
 
-def build(model: nn.Module, lr: float, muon_lr: float, beta2: float, decay: float = 0) -> list[torch.optim.Optimizer]:
-    """With a `muon_lr`, Muon takes the layers' matrices. Thin ones and all else stay with Adam."""
+def adam(
+    model: nn.Module, lr: float, beta2: float, muon_lr: float, decay: float = 0, dtype: torch.dtype = torch.float32
+) -> torch.optim.Optimizer:
+    """PyTorch's Adam. With a `muon_lr`, Muon takes the layers' matrices. Thin ones and all else stay with Adam."""
     matrices: dict[tuple[int, int], list[Tensor]] = {}
     rest = []
     for name, weight in model.named_parameters():
@@ -70,10 +79,12 @@ def build(model: nn.Module, lr: float, muon_lr: float, beta2: float, decay: floa
             matrices.setdefault((-(-rows // 32), -(-columns // 160)), []).append(weight)
         else:
             rest.append(weight)
-    optimisers: list[torch.optim.Optimizer] = [torch.optim.Adam(rest, lr, betas=(0.9, beta2), fused=True)]
-    if matrices:
-        optimisers.append(Muon(list(matrices.values()), muon_lr, decay))
-    for optimiser in optimisers:
-        for group in optimiser.param_groups:
-            group["peak_lr"] = group["lr"]
-    return optimisers
+    plain = torch.optim.Adam(rest, lr, betas=(0.9, beta2), fused=True)
+    optimiser = MuonAndAdam(plain, list(matrices.values()), muon_lr, decay, dtype) if matrices else plain
+    for group in optimiser.param_groups:
+        group["peak_lr"] = group["lr"]
+    return optimiser
+
+
+def learned(*optimisers: torch.optim.Optimizer) -> list[Tensor]:
+    return [weight for optimiser in optimisers for group in optimiser.param_groups for weight in group["params"]]

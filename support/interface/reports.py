@@ -2,14 +2,14 @@
 
 import argparse
 import json
+import statistics
 from pathlib import Path
 from typing import Any
 
-from support import UserError, shipped
-from support.cache import short_hash
-from support.checkpoints import read_json
-from support.cli import note
+from support import UserError, note
+from support.datasets.cache import short_hash
 from support.files import write_json
+from support.training.checkpoints import outputs, read_json
 
 LABELS = {"fg_ari": "FG-ARI", "ari": "ARI", "miou": "mIoU", "mbo": "mBO", "mse": "MSE"}
 SCENES = ("dataset", "source", "split", "images", "size", "fingerprint", "mask", "trained_on")  # equal within a table
@@ -32,11 +32,10 @@ def show(results: dict[str, Any]) -> None:
         note("the slots have collapsed: the masks are even or ignore the image (see docs/troubleshooting.md)")
 
 
-def finish(folder: Path, results: dict[str, Any]) -> None:
-    """The end of training."""
-    write_json(folder / "results.json", results)
-    show(results)
-    note(f"pictures, curves and results are in {folder}")
+def picture_file(args: argparse.Namespace, name: str) -> Path:
+    """Says where a command's picture goes."""
+    print(path := (args.out or outputs(args.run)) / name)
+    return path
 
 
 def publish(args: argparse.Namespace, results: dict[str, Any]) -> None:
@@ -48,7 +47,7 @@ def publish(args: argparse.Namespace, results: dict[str, Any]) -> None:
         args.slots and f"{args.slots}slots",
         args.best and "best",
     ]
-    path = shipped.outputs(args.run) / "evaluations" / ("-".join(filter(None, parts)) + ".json")
+    path = outputs(args.run) / "evaluations" / ("-".join(filter(None, parts)) + ".json")
     try:
         write_json(path, results)
     except OSError as error:  # someone else's run can still be scored
@@ -67,7 +66,7 @@ def saved_results(folders: list[Path]) -> list[dict[str, Any]]:
             continue
         if not folder.exists():
             raise UserError(f"{folder} does not exist")
-        files = [*sorted(shipped.outputs(folder).glob("evaluations/eval-*.json")), *folder.glob("results.json")]
+        files = [*sorted(outputs(folder).glob("evaluations/eval-*.json")), *folder.glob("results.json")]
         if not files:
             note(f"{folder} has no results yet, and is left out")
         for file in files:
@@ -78,3 +77,24 @@ def saved_results(folders: list[Path]) -> list[dict[str, Any]]:
     if not found:
         raise UserError("none of these runs has results; finish one, or score it with `eval`")
     return list(found.values())
+
+
+def cell(runs: list[dict[str, Any]], column: str) -> str:
+    """Mean ± deviation (every seed), so that a failed seed cannot hide."""
+    values = [run[column] * (1e4 if column == "mse" else 1) for run in runs if run[column] is not None]
+    each = ", ".join(f"{value:.2f}" for value in values)
+    return f"{statistics.mean(values):.2f} ± {statistics.stdev(values):.2f} ({each})" if len(values) > 1 else each
+
+
+def markdown(runs: list[dict[str, Any]], columns: tuple[str, ...], published: dict[str, str]) -> str:
+    """A row for each recipe, among results on the same scenes; then the `published` figures of each model."""
+    recipes: dict[str, list[dict[str, Any]]] = {}
+    for run in sorted(runs, key=lambda run: run["seed"]):
+        recipes.setdefault(" ".join([f"{run['model']}, {run['preset']}", *run["changes"]]), []).append(run)
+    rows = [["Model", "Seeds", *((LABELS | {"mse": "MSE x 10^4"})[name] for name in columns)], ["---"] * 5]
+    for name, seeds in sorted(recipes.items()):
+        rows.append([name, ", ".join(str(run["seed"]) for run in seeds), *(cell(seeds, column) for column in columns)])
+    for model, figures in published.items():
+        rows.append([f"*{model}, as published: official data, the paper's recipe*", "", *figures.split(", ")])
+    title = f"### {scenes_of(runs[0])}; trained on {runs[0]['trained_on']}"
+    return "\n".join([title, "", *("| " + " | ".join(row) + " |" for row in rows)])

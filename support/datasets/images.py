@@ -35,11 +35,8 @@ def as_rgb(image: Image.Image) -> Image.Image:
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
         values = np.nan_to_num(np.asarray(image, np.float32))
-        white = (
-            65535
-            if ";16" in image.mode
-            else next((top for top in (1, 255, 65535) if values.max() <= top), values.max())
-        )
+        tops = (65535,) if ";16" in image.mode else (1, 255, 65535, values.max())
+        white = next(top for top in tops if values.max() <= top)
         image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         layer = image.convert("RGBA")

@@ -72,9 +72,7 @@ def records(path: Path, stop: int | None = None) -> Iterator[memoryview]:
 
     def check() -> None:
         if not checksums.hold():
-            raise UserError(
-                f"{path} is corrupt: a checksum fails in records {count - checksums.count:,} to {count - 1:,}"
-            )
+            raise UserError(f"{path} is corrupt: a checksum fails in the {checksums.count:,} records before {count:,}")
 
     try:
         with igzip.open(path) if zipped else path.open("rb") as stream:
@@ -84,14 +82,11 @@ def records(path: Path, stop: int | None = None) -> Iterator[memoryview]:
                 if head != last_head or checksums.count == CHECK_EVERY:
                     check()
                     if crc32c(head[:8]) != unmasked(head[8:]):
-                        raise UserError(
-                            f"{path} is corrupt at record {count:,}" if count else f"{path} is not a TFRecord file"
-                        )
+                        fault = f"corrupt at record {count:,}" if count else "not a TFRecord file"
+                        raise UserError(f"{path} is {fault}")
                     (length,) = struct.unpack_from("<Q", head)
                     if length > LARGEST_RECORD:
-                        raise UserError(
-                            f"{path} has a record of {length:,} bytes; the limit is {LARGEST_RECORD >> 20} MB"
-                        )
+                        raise UserError(f"{path} has a larger record, but the limit is {LARGEST_RECORD >> 20} MB")
                     checksums, last_head = Checksums(length), head
                 body = memoryview(stream.read(length + 4))
                 if len(body) < length + 4:

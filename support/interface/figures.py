@@ -50,6 +50,11 @@ def sheet(rows: Sequence[Sequence[Tensor]], titles: Sequence[str], names: Sequen
     return page
 
 
+def tiles(**images: Tensor) -> dict[str, Tensor]:
+    """Titled batches of images (B, 3, H, W), as tiles."""
+    return {title: batch.permute(0, 2, 3, 1) for title, batch in images.items()}
+
+
 def by_column(columns: dict[str, Tensor]) -> Image.Image:
     """A sheet with a row for each image, from titled batches of tiles (B, H, W, 3)."""
     return sheet(list(zip(*columns.values(), strict=True)), list(columns))
@@ -75,13 +80,8 @@ def curves(log: Sequence[dict[str, float]]) -> Image.Image:
         left, top = index % 3 * width + 58, index // 3 * height + 24
         right, bottom = left + width - 70, top + height - 46
         pen.rectangle((left, top, right, bottom), outline="#bbbbbb")
-        line = [
-            (
-                left + (right - left) * step / log[-1]["step"],
-                bottom - (bottom - top) * (warp(value) - warp(low)) / (warp(high) - warp(low) or 1),
-            )
-            for step, value in points
-        ]
+        pace, scale = (right - left) / log[-1]["step"], (bottom - top) / (warp(high) - warp(low) or 1)
+        line = [(left + pace * x, bottom - scale * (warp(y) - warp(low))) for x, y in points]
         pen.line(line, "#0077bb", 2)
         pen.circle(line[-1], 2, "#0077bb")
         pen.text((left, top - 4), f"{name}: {points[-1][1]:.4g}" + " (log scale)" * logarithmic, "black", font, "lb")

@@ -8,38 +8,24 @@ import atexit
 import ctypes
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from datetime import timedelta
 from itertools import pairwise
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel import DistributedDataParallel as DDP
 
-from support import UserError
-from support.cli import note
+from support import UserError, note
+from support.training.settings import MachineSettings
 
 M = TypeVar("M", bound=nn.Module)
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Activations that a CPU holds at once. A constant, because another cut would round differently.
 CPU_BYTES = 2 << 30
-
-
-@dataclass
-class MachineSettings:
-    """Flags of every training script that a resumed run may change."""
-
-    data: str = ""  # files already on disk: an archive, a folder or a record file
-    out: str = ""  # the run folder; by default runs/MODEL-DATASET-PRESET-seedN
-    init: str = ""  # a run whose weights a new run starts from
-    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"  # auto: the first of cuda, mps and cpu
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"  # auto: the fastest that the hardware has
-    compile: Literal["auto", "on", "off"] = "auto"  # torch.compile; auto: on CUDA, with CUDA graphs
-    accumulate: int = 0  # pieces that each process cuts its share of a batch into; 0: as few as fit in memory
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -72,19 +58,14 @@ class Machine:
             torch.backends.cudnn.benchmark = True
         self.precision = choose_precision(self.device) if settings.precision == "auto" else settings.precision
         self.compile = self.cuda if settings.compile == "auto" else settings.compile == "on"
-        self.accumulate = settings.accumulate
-        # fp16 cannot hold small gradients, so the loss is scaled up. bf16 has fp32's range.
-        self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
+        self.dtype, self.accumulate = PRECISIONS[self.precision], settings.accumulate
         self.rank, self.world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         if self.world > 1 and not dist.is_initialized():
             dist.init_process_group("cpu:gloo,cuda:nccl" if self.cuda else "gloo", timeout=timedelta(hours=6))
             atexit.register(dist.destroy_process_group)
 
     def autocast(self) -> torch.autocast:
-        # No cache of cast weights: one made under no_grad would cut the gradient of a later use.
-        return torch.autocast(
-            self.device.type, PRECISIONS[self.precision], self.precision != "fp32", cache_enabled=False
-        )
+        return torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32, cache_enabled=False)
 
     def free_bytes(self) -> int:
         if self.cuda:
@@ -94,13 +75,13 @@ class Machine:
     def place(self, model: M) -> M:
         return model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def prepare(self, model: nn.Module, units: int, batch: list[Tensor], some_idle: bool = False) -> nn.Module:
-        """The module to call in a step. Also decides how to cut batches of `units` images (or pairs).
+    def prepare(self, model: nn.Module, batch: Sequence[Tensor], some_idle: bool = False) -> nn.Module:
+        """The module to call in a step. Also decides how to cut batches like this one, of images or pairs.
 
         The model is tried on the first unit of `batch`, to measure what it keeps for the backward pass.
         `some_idle` says that a step may leave some weights without a gradient.
         """
-        if units < self.world:
+        if (units := len(batch[0])) < self.world:
             raise UserError(f"--batch-size is too small to share among {self.world} processes")
         learned = [p for p in model.parameters() if p.requires_grad]
         for parameter in learned:  # outside CUDA graphs' memory, which each replay overwrites
@@ -118,12 +99,10 @@ class Machine:
         if self.compile:
             self.wrapped = torch.compile(model, dynamic=False, mode="reduce-overhead" if self.cuda else None)
         if self.world > 1:
-            self.wrapped = DistributedDataParallel(
-                self.wrapped, broadcast_buffers=False, find_unused_parameters=some_idle
-            )
+            self.wrapped = DDP(self.wrapped, broadcast_buffers=False, find_unused_parameters=some_idle)
         return self.wrapped
 
-    def kept_bytes(self, model: nn.Module, batch: list[Tensor]) -> int:
+    def kept_bytes(self, model: nn.Module, batch: Sequence[Tensor]) -> int:
         """What the first unit of the batch keeps for the backward pass."""
         kept: dict[int, Tensor] = {}
         # Weights are kept too, but do not grow with the batch.
@@ -140,7 +119,7 @@ class Machine:
         kept.clear()  # the graph and the hook hold each other, so nothing else would free it now
         return size
 
-    def count_pieces(self, share: int, model: nn.Module, batch: list[Tensor]) -> int:
+    def count_pieces(self, share: int, model: nn.Module, batch: Sequence[Tensor]) -> int:
         if share == 1:
             return 1
         each, room = self.kept_bytes(model, batch), CPU_BYTES
@@ -152,13 +131,13 @@ class Machine:
             room = (self.free_bytes() - to_come) // 2
         return next((n for n in range(1, share) if share % n == 0 and each * share // n <= room), share)
 
-    def pieces(self) -> Iterator[tuple[slice, float]]:
-        """This process's pieces of a batch, each with the weight that its mean loss must get."""
+    def pieces(self, batch: Sequence[Tensor]) -> Iterator[tuple[list[Tensor], float]]:
+        """This process's pieces of a batch, each with the share that its mean loss must get."""
         for cut in self.cuts:
             torch.compiler.cudagraph_mark_step_begin()
             # Processes average their gradients once, during the last piece's backward pass.
             with self.wrapped.no_sync() if self.world > 1 and cut is not self.cuts[-1] else nullcontext():
-                yield cut, (cut.stop - cut.start) * self.world / self.units
+                yield [part[cut] for part in batch], (cut.stop - cut.start) * self.world / self.units
 
     def mean(self, value: Tensor) -> Tensor:
         """The mean over all processes."""
@@ -177,26 +156,3 @@ class Machine:
 
     def wait_for_all(self) -> None:
         self.largest(0)
-
-    def backward(self, loss: Tensor) -> None:
-        self.scaler.scale(loss).backward()
-
-    def clip(self, optimisers: list[torch.optim.Optimizer], norm: float) -> None:
-        for optimiser in optimisers:
-            self.scaler.unscale_(optimiser)
-        learned = [p for optimiser in optimisers for group in optimiser.param_groups for p in group["params"]]
-        nn.utils.clip_grad_norm_(learned, norm)
-        if self.scaler.is_enabled() and len(optimisers) > 1:
-            # Clipping spreads an overflow to all gradients, but only the optimiser that had it skips its step.
-            for weight in learned:
-                weight.grad.nan_to_num_(0, 0, 0)
-
-    def step(self, optimisers: list[torch.optim.Optimizer], rate: float) -> None:
-        """Update the weights at `rate` times the peak learning rate, and clear the gradients."""
-        for optimiser in optimisers:
-            for group in optimiser.param_groups:
-                group["lr"] = rate * group["peak_lr"]
-            with self.autocast():  # for Muon's matrix products
-                self.scaler.step(optimiser)
-            optimiser.zero_grad(set_to_none=False)
-        self.scaler.update()

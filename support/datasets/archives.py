@@ -7,7 +7,6 @@ import os
 import re
 import tarfile
 import zipfile
-import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -32,9 +31,7 @@ class Member(NamedTuple):
 
     def read(self) -> bytes:
         if self.size > LARGEST_FILE:
-            raise UserError(
-                f"{self.where} has {self.size >> 20:,} MB; the limit for one file is {LARGEST_FILE >> 20} MB"
-            )
+            raise UserError(f"{self.where} has {self.size >> 20:,} MB; the limit for a file is {LARGEST_FILE >> 20} MB")
         with naming(self.where), self.open() as file:
             return file.read()
 
@@ -44,21 +41,8 @@ def naming(where: str | Path) -> Iterator[None]:
     """Turn the many ways in which a decoder fails into one error that names the file."""
     try:
         yield
-    except (
-        EOFError,
-        OSError,
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        SyntaxError,
-        OverflowError,
-        RuntimeError,
-        zlib.error,
-        tarfile.TarError,
-        zipfile.BadZipFile,
-    ) as error:
-        if isinstance(error, OSError) and error.filename:
+    except Exception as error:
+        if isinstance(error, UserError | MemoryError) or (isinstance(error, OSError) and error.filename):
             raise
         reason = re.sub(r" ?<.* at 0x\w+>", "", str(error)) or type(error).__name__
         raise UserError(f"{where} is cut off, corrupt or not in the expected format ({reason})") from None
@@ -115,12 +99,8 @@ def members_of(path: Path, wanted: Callable[[str], bool]) -> Iterator[Member]:
         with naming(path), zipfile.ZipFile(path) as archive:
             for info in archive.infolist():
                 if not info.is_dir() and wanted(info.filename):
-                    yield Member(
-                        info.filename,
-                        f"{info.filename} in {path}",
-                        info.file_size,
-                        partial(archive.open, info),
-                    )
+                    name = info.filename
+                    yield Member(name, f"{name} in {path}", info.file_size, partial(archive.open, info))
     else:
         with path.open("rb") as raw:
             zipped = raw.read(2) == b"\x1f\x8b"  # browsers sometimes gunzip and keep the name
@@ -129,12 +109,8 @@ def members_of(path: Path, wanted: Callable[[str], bool]) -> Iterator[Member]:
             while entry := tar.next():
                 tar.members.clear()
                 if entry.isfile() and wanted(entry.name):
-                    yield Member(
-                        entry.name.removeprefix("./"),
-                        f"{entry.name} in {path}",
-                        entry.size,
-                        partial(tar.extractfile, entry),
-                    )
+                    name = entry.name.removeprefix("./")
+                    yield Member(name, f"{entry.name} in {path}", entry.size, partial(tar.extractfile, entry))
             # tarfile takes any bad header for the end. A true end has a second block of zeros.
             if tar.fileobj.read(512) != bytes(512):
                 raise EOFError("its end marker is missing")

@@ -1,0 +1,1 @@
+"""From files on disk, downloads or generators to cached arrays."""

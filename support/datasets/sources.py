@@ -1,0 +1,123 @@
+"""From a dataset's description to its cached arrays: finding the files, and noticing when they have changed."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from fnmatch import fnmatch
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from support import UserError, note
+from support.datasets import archives, cache, generators, images
+from support.datasets.cache import Arrays, Block
+from support.datasets.download import download
+from support.files import cache_folder
+
+GENERATED = {"train": range(60_000), "val": range(60_000, 61_000), "test": range(61_000, 63_000)}
+
+
+@dataclass(frozen=True)
+class Dataset:
+    size: int  # the side of an image in the papers
+    slots: int  # at least one for each object, and one for the background
+    read: Callable[..., Iterable[Block]] | None = None
+    # Scenes by number, so that a missing file cannot shift a split. If empty, the files name their split.
+    splits: dict[str, range] = field(default_factory=dict)
+    files: str = "*"  # which archives or record files in a folder to read
+    urls: dict[str, str] = field(default_factory=dict)  # address -> size
+    fetch_from: str = ""  # where a person must go, if there is no address
+    generate: Callable[..., Arrays] | None = None
+
+
+def locate(path: Path, pattern: str) -> list[Path]:
+    """What to read, given a file, or a folder that holds loose files, archives named like `pattern`, or both."""
+    if not path.exists():
+        raise UserError(f"{path} does not exist")
+    if not path.is_dir():
+        return [path]
+    named = [f for f in sorted(path.iterdir()) if fnmatch(f.name.lower(), pattern) and not archives.is_hidden(f.name)]
+    if "tfrecord" not in pattern:
+        return [path, *filter(archives.is_archive, named)]
+    records = [file for file in named if file.suffix not in (".part", ".lock")]
+    if len(records) != 1:
+        raise UserError(f"{path} holds {len(records)} files named like {pattern}; give --data the record file itself")
+    return records
+
+
+def state_of(paths: list[Path]) -> str:
+    """Changes with any file's name, length or date."""
+    state = hashlib.sha256()
+    for root in paths:
+        files = [f"{root}/{name}" for name in archives.listing(root)] if root.is_dir() else [str(root)]
+        for file in filter(os.path.exists, files):  # a broken link matters only if a reader wants it
+            about = os.stat(file)
+            state.update(repr((file.removeprefix(str(root)), about.st_size, about.st_mtime_ns)).encode())
+    return state.hexdigest()
+
+
+def generated(dataset: Dataset, size: int, numbers: range) -> Iterator[Block]:
+    """Each thousand scenes have a random stream of their own, so the splits share none."""
+    assert dataset.generate
+    drawn_size = size if dataset.generate is generators.textured else dataset.size
+    for first in numbers[::1000]:
+        arrays = dataset.generate(np.random.default_rng(first + 1), 1000, drawn_size)
+        yield [cache.key(first + i) for i in range(1000)], images.resized(arrays, size)
+
+
+def downloaded(name: str, dataset: Dataset, read: Callable[[list[Path]], Iterable[Block]]) -> Iterator[Block]:
+    if not dataset.urls:
+        hint = f"fetch it from {dataset.fetch_from}" if dataset.fetch_from else "a folder of your images"
+        raise UserError(f"{name} needs --data PATH: {hint}")
+    instead = "--source generated" if dataset.generate else "--dataset textured"
+    advice = f"fetch the files yourself and name them with --data PATH; {instead} needs no download and runs now"
+    if len(dataset.urls) > 1:
+        note(f"{name} is {len(dataset.urls)} files: {' + '.join(dataset.urls.values())}")
+    home = cache_folder() / "downloads" / name
+    yield from read([download(url, home / url.rsplit("/", 1)[1], size, advice) for url, size in dataset.urls.items()])
+
+
+def converted(name: str, dataset: Dataset, path: Path | None, source: str, size: int, split: str) -> Arrays:
+    """Scenes sorted by key, from the cache: all of a dataset's splits, or just this one if it is generated."""
+    if source == "generated":
+        numbers = GENERATED.get(split, range(GENERATED["test"].stop))
+        return cache.cached(f"{name}-generated-{size}-{split}", None, generated(dataset, size, numbers), len(numbers))
+    assert dataset.read
+    read, title = partial(dataset.read, size=size), f"{name}-{size}"
+    needed = None if split == "all" else max((numbers.stop for numbers in dataset.splits.values()), default=None)
+    if "tfrecord" in dataset.files:  # up to a million records, of which the splits need the first few
+        read, title = partial(read, stop=needed), f"{title}-{needed or 'all'}"
+    if not path:  # the downloads are no part of the state, so they may be deleted once converted
+        return cache.cached(title, None, downloaded(name, dataset, read), needed)
+    paths = locate(path, dataset.files)
+    title += f"-{cache.short_hash(path.resolve())}"
+    return cache.cached(title, state_of(paths), read(paths), needed)
+
+
+def rows_of(arrays: Arrays, split: str, numbers: range | None, where: str) -> slice:
+    """A split is one stretch of the sorted keys: a range of numbers, a group such as "val/", or everything."""
+    keys = arrays["keys"]
+    low, high = ("", "\U0010ffff") if split == "all" else (f"{split}/", f"{split}0")  # "0" sorts just after "/"
+    if numbers:
+        low, high = cache.key(numbers.start), cache.key(numbers.stop)
+        present = {*keys.tolist(), *arrays.get("seen.only", [])}  # "seen": scenes that a reader filtered out
+        if missing := [number for number in numbers if cache.key(number) not in present]:
+            raise UserError(
+                f"{where} lacks {len(missing):,} of the {len(numbers):,} scenes of the {split} split, from "
+                f"number {missing[0]:,}: add the missing part, or use --split all for whatever is there"
+            )
+    if orphans := [key for key in arrays.get("masks.only", []) if low <= key < high]:
+        note(f"{len(orphans):,} scenes of {where} have a mask but no image and are left out, first {orphans[0]}")
+    first, stop = np.searchsorted(keys, [low, high])
+    if first == stop:
+        raise UserError(f"{where} has no scenes in the {split} split: add them, or use --split all")
+    return slice(first, stop)
+
+
+def computed(name: str, source: object, state: object, parts: Iterable[np.ndarray], total: int) -> np.ndarray:
+    """An array that follows from a `source` of `total` images. Its `parts` are computed once, and kept on disk."""
+    numbers = map(cache.key, range(total))
+    blocks = (([next(numbers) for _ in part], {"latents": part}) for part in parts)
+    return cache.cached(f"{name}-{cache.short_hash(source)}", state, blocks, total)["latents"]

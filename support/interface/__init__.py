@@ -1,0 +1,1 @@
+"""Flags, figures and tables."""
