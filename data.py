@@ -13,9 +13,12 @@ Shapes:  N scenes   H, W pixels   E entities: the background, then the objects
 """
 
 import hashlib
+import zlib
 from argparse import Namespace
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +28,13 @@ from torch import Tensor
 
 from support import UserError, note
 from support.datasets import generators, sources
+from support.datasets.images import UNLABELLED
 from support.datasets.sources import GENERATED, Dataset
 from support.interface import cli, figures
 from support.readers import bdd100k, clevrtex, deepmind, folder, msn, ptr, superclevr
+from support.training.checkpoints import Origin
 from support.training.machine import Machine, choose_device
-from support.training.settings import Recipe
+from support.training.settings import Recipe, within_limits
 
 # ------------------------------------------------------------------------------------------------
 # The table
@@ -105,8 +110,8 @@ def choose_source(name: str, path: str | Path | None, source: str | None, prefer
 
 def held_out(name: str, split: str) -> tuple[str, str]:
     """The splits on which a run that trains on `split` is watched, and finally scored."""
-    if split == "train":  # on these three, L2C reports the validation set
-        return "val", "val" if name in ("msn", "ptr", "bdd100k") else "test"
+    if split == "train":  # on these four, L2C reports the validation set
+        return "val", "val" if name in ("msn", "ptr", "super-clevr", "bdd100k") else "test"
     return ("l2c-val", "l2c-val") if split == "l2c-train" else (split, split)
 
 
@@ -117,7 +122,7 @@ def held_out(name: str, split: str) -> tuple[str, str]:
 @dataclass
 class Scenes:
     images: Tensor                 # (N, 3, H, W) uint8
-    masks: Tensor | None           # (N, H, W) uint8; 0 is the background
+    masks: Tensor | None           # (N, H, W) uint8; 0 is the background, and 255 is unlabelled
     properties: dict[str, Tensor]  # (N, E, ...); row k belongs to mask id k
     dataset: str
     source: str                    # official, generated or own
@@ -126,9 +131,19 @@ class Scenes:
     def __len__(self) -> int:
         return len(self.images)
 
+    def only(self, rows: slice | Tensor) -> "Scenes":
+        return replace(self, images=self.images[rows], masks=None if self.masks is None else self.masks[rows],
+                       properties={name: values[rows] for name, values in self.properties.items()})
+
     def first(self, count: int) -> "Scenes":
-        return replace(self, images=self.images[:count], masks=None if self.masks is None else self.masks[:count],
-                       properties={name: values[:count] for name, values in self.properties.items()})
+        return self.only(slice(count))
+
+    def labelled(self, count: int) -> "Scenes":
+        """The first scenes that have masks, or just the first if none has."""
+        if self.masks is None:
+            return self.first(count)
+        numbers = (number for number, mask in enumerate(self.masks.numpy()) if mask.min() < UNLABELLED)
+        return self.only(torch.tensor([*islice(numbers, count)] or [0]))
 
     def chosen(self, numbers: list[int]) -> Tensor:
         if max(numbers) >= len(self):
@@ -136,19 +151,36 @@ class Scenes:
         return self.images[numbers]
 
     def most_objects(self) -> int:
-        """In any of the first thousand scenes; 0 without masks."""
-        if self.masks is None:
+        """In any of the first thousand masks; 0 without masks."""
+        if (masks := self.labelled(1000).masks) is None:
             return 0
-        return max(int(mask.flatten().bincount()[1:].count_nonzero()) for mask in self.masks[:1000])
+        return max(int(mask.flatten().bincount()[1:UNLABELLED].count_nonzero()) for mask in masks)
 
     @cached_property
     def fingerprint(self) -> str:
         """Tells one set of images from another, wherever its files are kept."""
         return self.source if self.source == "generated" else hashlib.sha256(self.images.numpy().data).hexdigest()
 
+    @property
+    def masks_fingerprint(self) -> str:
+        return "" if self.masks is None else hashlib.sha256(self.masks.numpy().data).hexdigest()[:12]
 
-def load(name: str, split: str, path: str | Path | None = None, *,
-         source: str | None = None, size: int | None = None) -> Scenes:
+    @property
+    def origin(self) -> Origin:
+        """What a run keeps of these images, to know each of them again."""
+        if self.source == "generated":
+            return Origin(self.fingerprint, numbered(self.dataset, self.split))
+        hashes = b"".join(hashlib.sha256(image.data).digest()[:8] for image in self.images.numpy())
+        return Origin(self.fingerprint, np.frombuffer(hashes, "<i8"))
+
+
+def numbered(name: str, split: str) -> np.ndarray:
+    """Generated scenes are known by their numbers, as their pixels may round differently on another machine."""
+    return np.array(sources.generated_numbers(split), np.int64) + (zlib.crc32(name.encode()) << 20)
+
+
+def load(name: str, split: str, path: str | Path | None = None, *, source: str | None = None,
+         size: int | None = None, masks: str = "", hold_out: str = "name", quiet: bool = False) -> Scenes:
     """A split (train, val, test or all) as tensors on the CPU, which the system reads in as they are used."""
     dataset = lookup(name)
     if dataset.read and dataset.generate and not (source or path):
@@ -159,23 +191,25 @@ def load(name: str, split: str, path: str | Path | None = None, *,
     if split not in known:
         raise UserError(f"{name} has no split {split!r}, only {', '.join(known)}")
 
-    path = Path(path).expanduser() if path else None
-    arrays = sources.converted(name, dataset, path, source, size or dataset.size, split)
-    where = str(path or f"the {name} download")
+    if masks and source != "own":
+        raise UserError("--masks is only for --dataset folder")
+    within_limits(size := dataset.size if size is None else size)
+
+    path, options = Path(path).expanduser() if path else None, dict(masks=masks, hold_out=hold_out)
+    arrays = sources.converted(name, dataset, path, source, size, split, options if source == "own" else {})
+    where = str(path or (f"the generated {split} split" if source == "generated" else f"the {name} download"))
+    if not quiet:
+        note(sources.summary(arrays, where))
     if not len(arrays["keys"]):
         raise UserError(f"{where} holds no images in a layout of --dataset {name}: see docs/datasets.md"
                         + ("" if name == "folder" else ", or use --dataset folder for any images"))
     rows = sources.rows_of(arrays, split, splits.get(split), where)
 
-    # A split has a label for every scene or for none. Only "all" may mix the two kinds, and then has none.
-    tensors = {}
-    for part in sorted(part for part in arrays if f"{part}.has" in arrays and part != "seen"):
-        has = arrays[f"{part}.has"][rows]
-        if has.all():
-            tensors[part] = torch.from_numpy(arrays[part][rows])
-        elif has.any() and (splits or split != "all"):
-            first = arrays["keys"][rows][~has][0].lstrip("/")
-            raise UserError(f"{where} lacks the {part} of {(~has).sum():,} scenes, the first being {first}")
+    # Training needs no labels, so none is required. A scene without a mask is wholly unlabelled, and a
+    # property is of use only if every scene with a mask has it.
+    has = {part: arrays[f"{part}.has"][rows] for part in sorted(arrays) if f"{part}.has" in arrays and part != "seen"}
+    scored = has["masks"] if np.any(has.get("masks")) else has["images"]
+    tensors = {part: torch.from_numpy(arrays[part][rows]) for part in has if has[part][scored].all()}
     return Scenes(tensors.pop("images"), tensors.pop("masks", None), tensors, name, source, split)
 
 
@@ -193,29 +227,59 @@ def basics(given: dict[str, Any]) -> dict[str, Any]:
     return names | dict(size=dataset.size, slots=dataset.slots)
 
 
+def own_scenes(config: Recipe, split: str, quiet: bool = True) -> Scenes:
+    """A split of the files that a run trains on."""
+    return load(config.dataset, split, config.data, source=config.source, size=config.size, masks=config.masks,
+                hold_out=config.hold_out, quiet=quiet)
+
+
 def enough_slots(config: Recipe, given: dict[str, Any]) -> None:
     """No table knows how many objects the user's own images have, but their masks do."""
     if config.dataset == "folder" and "slots" not in given:
-        scenes = load("folder", config.split, config.data, size=config.size)
-        config.slots = max(config.slots, scenes.most_objects() + 1)
+        config.slots = max(config.slots, own_scenes(config, "all").most_objects() + 1)
+
+
+def check_slots(config: Recipe, *splits: Scenes) -> None:
+    if config.slots <= (objects := max(scenes.most_objects() for scenes in splits)):
+        note(f"--slots {config.slots} is too few: these scenes have up to {objects} objects and a background")
 
 
 def for_training(config: Recipe) -> list[Scenes]:
     """The scenes that a run trains on, is watched on, and is scored on: a fault in any shows at the start."""
-    splits = [load(config.dataset, split, config.data, source=config.source, size=config.size)
-              for split in (config.split, *held_out(config.dataset, config.split))]
-    if config.slots <= (objects := splits[0].most_objects()):
-        note(f"--slots {config.slots} is too few: these scenes have up to {objects} objects and a background")
-    return splits
+    scenes = own_scenes(config, config.split, quiet=False)
+    validation, test = (own_scenes(config, split) for split in held_out(config.dataset, config.split))
+    check_slots(config, scenes, validation, test)
+    return [scenes, validation.labelled(512), test]
 
 
 def for_run(config: Recipe, args: Namespace, split: str | None = None) -> Scenes:
     """The scenes that a trained run was scored on, unless the command names others."""
     name = args.dataset or config.dataset
     same = name == config.dataset and not args.data and args.source in (None, config.source)
-    path = config.data if same else args.data
-    split = split or args.split or held_out(name, config.split if same else "train")[1]
-    return load(name, split, path, source=choose_source(name, path, args.source, config.source), size=config.size)
+    path, masks = (config.data, config.masks) if same else (args.data, "")
+    scenes = load(name, split or args.split or held_out(name, config.split if same else "train")[1], path,
+                  source=choose_source(name, path, args.source, config.source), size=config.size,
+                  masks=args.masks or masks, hold_out=config.hold_out if name == config.dataset else "name",
+                  quiet=bool(split))
+    if not split:
+        check_slots(config, scenes)
+    return scenes
+
+
+def seen_in_training(config: Recipe, origin: Origin, scenes: Scenes) -> int | None:
+    """How many of these images has a run met? None if it kept no record, and its training images are gone."""
+    seen = origin.seen
+    if seen is None and config.source == "generated":
+        seen = numbered(config.dataset, config.split)
+    elif seen is None:
+        if (scenes.dataset, scenes.source) != (config.dataset, config.source):
+            return 0
+        if scenes.fingerprint == origin.fingerprint:
+            return len(scenes)
+        with suppress(UserError):  # for an answer to this question, nothing is worth a download
+            if config.data and not config.init and (again := own_scenes(config, config.split)):
+                seen = again.origin.seen if again.fingerprint == origin.fingerprint else None
+    return None if seen is None else int(np.isin(np.asarray(scenes.origin.seen), seen).sum())
 
 
 def for_probe(config: Recipe, args: Namespace) -> tuple[Scenes, Scenes]:
@@ -224,7 +288,7 @@ def for_probe(config: Recipe, args: Namespace) -> tuple[Scenes, Scenes]:
     if test.split != "all":
         scenes = for_run(config, args, "train")
     else:  # such a file has no training split beside it, so the probe learns from the run's own scenes
-        scenes = load(config.dataset, config.split, config.data, source=config.source, size=config.size)
+        scenes = own_scenes(config, config.split)
     same = scenes.fingerprint == test.fingerprint and (test.source != "generated" or test.split in ("train", "all"))
     if same or scenes.dataset != test.dataset:
         raise UserError("a probe learns from a dataset's train split, and must be scored on other scenes of it")
@@ -267,6 +331,7 @@ def main() -> None:
     parser = cli.Parser("data.py", "Prepare a dataset, print its counts, and draw a preview.")
     parser.add_argument("--dataset", required=True, metavar="NAME", help=", ".join(DATASETS))
     parser.add_argument("--data", metavar="PATH", help="Read the dataset from these files on disk.")
+    parser.add_argument("--masks", default="", metavar="TEXT", help="Own masks are here, or have this in their paths.")
     parser.add_argument("--source", choices=["official", "generated"], help="Given a choice, generated is the default.")
     parser.add_argument("--split", metavar="NAME", help="Prepare this split, not each one that training uses.")
     parser.add_argument("--size", type=cli.whole, metavar="N", help="Resize images to this side, not to the papers'.")
@@ -274,8 +339,9 @@ def main() -> None:
     args = parser.parse_args()
 
     usual = ["test"] if args.dataset == "clevrtex-outd" else dict.fromkeys(["train", *held_out(args.dataset, "train")])
-    for split in [args.split] if args.split else usual:
-        scenes = load(args.dataset, split, args.data, source=args.source, size=args.size)
+    for index, split in enumerate([args.split] if args.split else usual):
+        scenes = load(args.dataset, split, args.data, source=args.source, size=args.size, masks=args.masks,
+                      quiet=index > 0)
         args.source, side = scenes.source, scenes.images.shape[-1]
         masks = "no masks" if scenes.masks is None else f"masks of up to {scenes.most_objects()} objects"
         print(f"{scenes.dataset} ({scenes.source}), {split}: {len(scenes):,} scenes of {side} x {side}, {masks}")

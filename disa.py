@@ -38,7 +38,7 @@ from isa import ISA, InvariantSlotAttention, pool
 from slot_attention import SA, ConvDecoder, Decoder, Drawing, Encoder, PixelDecoder, Slots, float32, mlp
 from support import UserError
 from support.interface import cli, figures, reports, segment
-from support.training import FromRun, Machine, Recipe, Run, adam, learned, read_config, refuse, resized
+from support.training import FromRun, Machine, Recipe, Run, adam, inherited, learned, read_config, refuse, resized
 
 # ------------------------------------------------------------------------------------------------
 # The model
@@ -194,6 +194,9 @@ class Config(Recipe):
     clip: float = 0.05          # The gradient's norm is clipped to this.
 
     durations = "warmup", "half_life", "cooldown", "variance_start"
+    architecture = ("dim", "iterations", "channels", "texture_channels", "texture_kernel", "stride", "hidden",
+                    "learn_frames", "use_scale", "first_scale", "reach", "decoder", "decoder_channels", "texture_width",
+                    "decoder_depth", "doublings", "texture_waves", "mask_waves", "gain", "clip_textures", "sobel")
     positive = ("dim", "iterations", "channels", "texture_channels", "stride", "hidden", "reach", "decoder_channels",
                 "texture_width", "decoder_depth")
 
@@ -222,6 +225,7 @@ def preset(given: dict[str, Any]) -> Config:
 
 def configure(given: dict[str, Any]) -> Config:
     """The settings of a run, from the flags that were given."""
+    given = inherited(given, Config)
     c = preset(given).with_flags(given)
     refuse((c.size % 2**c.doublings or c.doublings > c.decoder_depth,
             f"--size must halve {c.doublings} times (--doublings), and --decoder-depth be as large"),
@@ -334,8 +338,8 @@ def train(c: Config) -> None:
     optimiser = adam(model, c.lr, c.beta2, c.muon_lr, c.muon_decay, dtype)
     scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)  # bf16 has fp32's range, and needs none
     reconstruct = machine.prepare(Reconstruction(model), draw_batch(c, batches(1)[0], 1))  # torch.compile and DDP
-    trained = Trained(c, preset(c.choices()), model, scenes.fingerprint)
-    run.restore(model, [optimiser], scaler, scenes.fingerprint)  # if the folder holds a checkpoint, go on from it
+    origin = run.restore(model, [optimiser], scaler, scenes.origin)  # from the folder's checkpoint, if it has one
+    trained = Trained(c, preset(c.choices()), model, origin)
 
     for step in run.steps():  # each step seeds itself, so a resumed run draws the same noise
         batch, centre = draw_batch(c, batches(step)[0], step), None

@@ -27,7 +27,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -44,7 +44,7 @@ from diffusion_decoder import LEVELS, VAE, Diffusion, Patches, Transformer, UNet
 from slot_attention import PositionEmbedding, SlotAttention, float32, grid, mlp
 from support.datasets import sources
 from support.interface import cli, figures, reports, segment
-from support.training import FromRun, Machine, Recipe, Run, adam, learned, read_config, refuse, resized
+from support.training import FromRun, Machine, Recipe, Run, adam, inherited, learned, read_config, refuse, resized
 
 # ------------------------------------------------------------------------------------------------
 # The model
@@ -97,6 +97,11 @@ class Model(nn.Module):
 
     def sample(self, slots: Tensor, shape: tuple[int, int, int]) -> Tensor:
         return self.diffusion.sample(slots, shape)                          # latents (B, *shape)
+
+    def loss(self, latents: Tensor, slots: Tensor) -> Tensor:
+        """For validation: L_Diff, over evenly spread noise levels."""
+        t = torch.linspace(0, LEVELS - 1, len(slots), device=slots.device).long()
+        return self.diffusion.loss(latents, t, torch.randn_like(latents), slots)
 
 
 # ------------------------------------------------------------------------------------------------
@@ -255,6 +260,9 @@ class Config(Recipe):
     clip: float = 5.0           # The gradient's norm is clipped to this.
 
     durations = "warmup", "cooldown", "waves_start", "compose_start"
+    architecture: ClassVar[tuple[str, ...]] = (
+        "dim", "iterations", "backbone", "backbone_width", "features", "stride", "space", "denoiser", "denoiser_width",
+        "predict", "width", "depth", "heads", "expansion", "gated", "smooth_places", "waves")
     positive = ("dim", "iterations", "backbone_width", "features", "stride", "width", "denoiser_width", "depth",
                 "heads", "expansion", "prior_group", "low_noise_weight")
 
@@ -287,6 +295,7 @@ def check(c: Config) -> None:
 
 def configure(given: dict[str, Any]) -> Config:
     """The settings of a run, from the flags that were given."""
+    given = inherited(given, Config)
     check(c := preset(given).with_flags(given))
     (_, side, cell), multiple = latent_shape(c), {"unet": 32, "small": 4, "transformer": 2 * c.heads}[c.denoiser]
     refuse((c.space == "latent" and (c.waves or c.denoiser == "small"), "--waves and --denoiser small draw pixels"),
@@ -460,7 +469,7 @@ class FourierSurrogate(nn.Module):
 
 def start_waves(c: Config, encoder: SlotEncoder, step: int) -> None:
     if encoder.summary:
-        encoder.summary.learns = step > c.waves_start
+        encoder.summary.learns = step > c.waves_start or bool(c.init)  # trained slots need theirs at once
 
 
 # ------------------------------------------------------------------------------------------------
@@ -519,8 +528,8 @@ def train(c: Config) -> None:
     optimiser = adam(model, c.lr, c.beta2, c.muon_lr, dtype=dtype)
     scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)  # bf16 has fp32's range, and needs none
     compute = machine.prepare(ComputeLosses(c, model, codec), draw_batch(c, *batches(1)))  # torch.compile and DDP
-    trained = Trained(c, preset(c.choices()), model, scenes.fingerprint)
-    run.restore(model, [optimiser], scaler, scenes.fingerprint)  # if the folder holds a checkpoint, go on from it
+    origin = run.restore(model, [optimiser], scaler, scenes.origin)  # from the folder's checkpoint, if it has one
+    trained = Trained(c, preset(c.choices()), model, origin)
 
     for step in run.steps():  # each step seeds itself, so a resumed run draws the same noise
         start_waves(c, model.encoder, step)
@@ -551,7 +560,8 @@ def save(model: Trained, run: Run, validation: data.Scenes) -> None:
     """A checkpoint and a picture; and now and then, scores on the validation scenes."""
     model.eval()
     if run.time_to_validate():
-        run.validated(metrics.score(model.read, validation.first(512)))
+        scores = metrics.score(model.read, validation.first(512))
+        run.validated(scores | {"loss": model.loss(validation.images[:64])} if scores["fg_ari"] is None else scores)
     with run.machine.autocast():
         run.save(model.picture(validation.images))
     model.train()
@@ -595,6 +605,13 @@ class Trained(FromRun[Config, Any]):
         if not (self.network.surrogate and reconstruct):
             return metrics.Reading(attention, slots, None)
         return metrics.Reading(attention, slots, (self.decode(slots) - self.prepared(images)).square().mean((1, 2, 3)))
+
+    @torch.no_grad()
+    def loss(self, images: Tensor) -> float:
+        """How badly the decoder draws these images. Without masks, this chooses the best checkpoint."""
+        parts = self.prepared(images).split(16)
+        codec = load_codec(self.config.space, self.config.vae, parts[0].device)
+        return sum(self.network.loss(codec.encode(2 * x - 1), self.encode(x)[0]).item() for x in parts) / len(parts)
 
     def score(self, scenes: data.Scenes) -> dict[str, Any]:
         return metrics.describe(self, scenes, "attention") | metrics.score(lambda x: self.read(x, True), scenes)

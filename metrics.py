@@ -1,7 +1,7 @@
 """How well do predicted masks match the true ones, when nobody says which slot is which object?
 
 Every score here is read off one small table for each image, which counts the pixels that true
-object i and slot j share. Row 0 is the background.
+object i and slot j share. Row 0 is the background. Unlabelled pixels, whose true id is 255, are not counted.
 
                  slot 0  slot 1  slot 2
     background      900       0      25        ARI      do pairs of pixels agree on "same" or "apart"?
@@ -25,11 +25,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from data import Scenes
+from data import UNLABELLED, Scenes, seen_in_training
 from support import UserError
 from support.interface import cli, reports
 from support.training import checkpoints
-from support.training.trained import FromRun
+from support.training.trained import FromRun, resized
 
 # ------------------------------------------------------------------------------------------------
 # Segmentation
@@ -43,12 +43,14 @@ def contingency(true: Tensor, pred: Tensor) -> Tensor:
                          f"got {true.dtype} {tuple(true.shape)} and {pred.dtype} {tuple(pred.shape)}")
     if not true.numel():
         return torch.zeros(len(true), 1, 1, dtype=torch.float64)
-    (true, rows), (pred, columns) = small_ids(true.to(pred.device)), small_ids(pred)
+    labelled = (true := true.to(pred.device)) != UNLABELLED
+    (true, rows), (pred, columns) = small_ids(true * labelled), small_ids(pred)
+    true, rows = (true + 1) * labelled, rows + 1  # unlabelled pixels get a first row, which is then left out
     # Number the cells of all the tables; one histogram of those numbers then fills them all.
     first_row = rows * torch.arange(len(true), device=pred.device, dtype=torch.int32)[:, None, None]
     cells = (first_row + true) * columns + pred                             # (B, H, W)
     counts = torch.bincount(cells.flatten(), minlength=len(true) * rows * columns)
-    return counts.cpu().view(-1, rows, columns).double()                    # (B, T, K)
+    return counts.cpu().view(-1, rows, columns)[:, 1:].double()             # (B, T, K)
 
 
 def small_ids(ids: Tensor) -> tuple[Tensor, int]:
@@ -136,17 +138,30 @@ Reader = Callable[[Tensor], Reading]  # takes uint8 images (B, 3, H, W) on the C
 
 
 def readings(read: Reader, scenes: Scenes, repeats: int = 1) -> Iterator[tuple[Reading, Tensor | None]]:
-    """Batch by batch, with the true masks reduced to the size of the predicted ones, as L2C's code does."""
+    """Batch by batch, with the true masks (B, H, W). Own images have no protocol to follow, and get full-size masks."""
     torch.manual_seed(0)  # so that a model that samples its slots scores the same every time
     batch = min(32, max(8, 65_536 // scenes.images[0, 0].numel()))  # more pixels at once would leave a CPU's caches
     for first in tqdm([*range(0, len(scenes), batch)] * repeats, "reading scenes", leave=False, delay=5, mininterval=5):
         with torch.no_grad():
             reading = read(scenes.images[first : first + batch])
-        if scenes.masks is None:
-            yield reading, None
-        else:
-            true = F.interpolate(scenes.masks[first : first + batch, None], reading.masks.shape[2:], mode="nearest")
-            yield reading, true[:, 0]
+        if scenes.source == "own":
+            reading = reading._replace(masks=resized(reading.masks, scenes.images.shape[2:]))
+        yield reading, None if scenes.masks is None else scenes.masks[first : first + batch]
+
+
+def reduced(true: Tensor, masks: Tensor) -> Tensor:
+    """L2C's code scores on the attention's coarse grid, and takes the true id at the corner of each cell."""
+    return F.interpolate(true[:, None], masks.shape[2:], mode="nearest")[:, 0]
+
+
+def against(true: Tensor, pred: Tensor) -> dict[str, Tensor]:
+    """The scores of a batch. A scene without objects has no FG-ARI: it would give any model 100."""
+    table, whole = contingency(reduced(true, pred[:, None]), pred), contingency(true, torch.zeros_like(true))
+    # As in L2C's code, an object too small to show on the coarse grid still counts, and scores 0.
+    vanished = torch.zeros(int(whole[:, 1:].count_nonzero() - table[:, 1:].sum(dim=2).count_nonzero()))
+    return {"fg_ari": adjusted_rand(table[:, 1:])[table[:, 1:].sum(dim=(1, 2)) > 0],
+            "ari": adjusted_rand(table)[table.sum(dim=(1, 2)) > 0],
+            "miou": torch.cat([matched_iou(table), vanished]), "mbo": torch.cat([best_iou(table), vanished])}
 
 
 def score(read: Reader, scenes: Scenes, repeats: int = 1) -> dict[str, Any]:
@@ -162,27 +177,26 @@ def score(read: Reader, scenes: Scenes, repeats: int = 1) -> dict[str, Any]:
         if error is not None:
             batch["mse"] = error
         if true is not None:
-            table = contingency(true, pred)
-            batch |= {"fg_ari": adjusted_rand(table[:, 1:]), "ari": adjusted_rand(table),
-                      "miou": matched_iou(table), "mbo": best_iou(table)}
+            batch |= against(true, pred)
         for name, value in batch.items():
             values.setdefault(name, []).append(value.cpu().double() * (1 if name == "mse" else 100))
     scores: dict[str, Any] = {name: torch.cat(parts).mean().item() if sum(map(len, parts)) else None
                               for name, parts in values.items()}
-    return scores | {"collapsed": scores["confidence"] < 10 or (scores["sameness"] or 0) > 75}
+    labelled, with_objects = (sum(map(len, values[name])) // repeats for name in ("ari", "fg_ari"))
+    return scores | {"collapsed": scores["confidence"] < 10 or (scores["sameness"] or 0) > 75,
+                     "labelled_images": labelled, "empty_images": labelled - with_objects}
 
 
 def describe(run: FromRun, scenes: Scenes, mask: str) -> dict[str, Any]:
     """What goes with every result, so that one can tell whether two of them may be compared."""
-    c = run.config
-    seen = (scenes.dataset, scenes.fingerprint) == (c.dataset, run.fingerprint)
-    if scenes.source == "generated":  # all its splits have one fingerprint
-        seen &= scenes.split == c.split or "all" in (scenes.split, c.split)
+    c, seen = run.config, seen_in_training(run.config, run.origin, scenes)
     return {
         "model": c.model, "preset": c.preset, "changes": run.changes, "seed": c.seed, "step": run.step,
         "parameters": run.trainable, "trained_on": f"{c.dataset} ({c.source}), {c.split}",
+        "training_fingerprint": run.origin.fingerprint, "init_fingerprint": run.origin.init,
         "dataset": scenes.dataset, "source": scenes.source, "split": scenes.split, "images": len(scenes),
-        "size": c.size, "mask": mask, "fingerprint": scenes.fingerprint, "seen_in_training": seen,
+        "size": c.size, "mask": mask, "fingerprint": scenes.fingerprint, "masks_fingerprint": scenes.masks_fingerprint,
+        "seen_images": seen, "seen_in_training": None if seen is None else seen > 0,
     }
 
 
@@ -214,6 +228,7 @@ def objects(read: Reader, scenes: Scenes, *,
     ids, slots, found = torch.arange(scenes.properties["shape"].shape[1]), [], []
     for reading, true in readings(read, scenes):
         assert true is not None
+        true = reduced(true, reading.masks)
         masks = reading.masks.cpu().flatten(2)                              # (B, K, P)
         if one_to_one:
             masks = F.one_hot(masks.max(dim=1).indices, masks.shape[1]).mT.float()
@@ -285,12 +300,10 @@ TABLES = {"decoder": (("fg_ari", "ari", "mse"), DISA_TABLE), "attention": (("fg_
 def main() -> None:
     parser = cli.Parser("metrics.py", "Print the papers' tables from your runs, with whatever `eval` saved in them.")
     parser.add_argument("runs", nargs="+", type=checkpoints.find, metavar="RUN", help="These are run folders.")
-    tables: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
-    for result in reports.saved_results(parser.parse_args().runs):
-        tables.setdefault(tuple(result[name] for name in reports.SCENES), []).append(result)
-    for runs in tables.values():
-        columns, published = TABLES[runs[0]["mask"]]
-        print(reports.markdown(runs, columns, published.get(runs[0]["dataset"], {})), end="\n\n")
+    for title, runs in reports.tables(parser.parse_args().runs):
+        (columns, published), dataset = TABLES[runs[0]["mask"]], runs[0]["dataset"]
+        split = "test" if runs[0]["mask"] == "decoder" else "l2c-val" if dataset == "clevrtex" else "val"  # the paper's
+        print(title, reports.markdown(runs, columns, published.get(dataset, {}), split), sep="\n\n", end="\n\n")
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ import l2c
 from diffusion_decoder import Attention, Transformer, TransformerBlock, as_image, as_tokens
 from slot_attention import float32
 from support.interface import cli
-from support.training import Machine, Run, adam, learned, read_config, refuse
+from support.training import Machine, Run, adam, inherited, learned, read_config, refuse
 
 # ------------------------------------------------------------------------------------------------
 # The model
@@ -93,6 +93,9 @@ class Slate(nn.Module):
 
     def forward(self, pixels: Tensor, latents: Tensor, noise: Tensor) -> Tensor:
         slots, _ = self.encoder(pixels / 127.5 - 1, noise)                  # (B, K, D)
+        return self.loss(latents, slots)
+
+    def loss(self, latents: Tensor, slots: Tensor) -> Tensor:
         tokens = self.codebook.tokens(as_tokens(latents))                   # (B, T)
         # L = -mean_i log p(t_i | t_<i, S). The true tokens are fed in, so all T are scored in one pass.
         logits = self.next_tokens(tokens[:, :-1], slots)                    # (B, T, V)
@@ -118,6 +121,7 @@ class Config(l2c.Config):
     model: Literal["slate"] = "slate"  # type: ignore[assignment]  # This file has no other model.
     codes: int = 4096           # The codebook has V entries.
 
+    architecture = *l2c.Config.architecture, "codes"
     unused = ("denoiser", "denoiser_width", "predict", "diffusion", "recon", "prior", "reg", "share_init", "mixing",
               "compose_start", "prior_lowest", "prior_highest", "prior_group", "low_noise_weight")
 
@@ -128,6 +132,7 @@ def preset(given: dict[str, Any]) -> Config:
 
 
 def configure(given: dict[str, Any]) -> Config:
+    given = inherited(given, Config)
     l2c.check(c := preset(given).with_flags(given))
     refuse((not c.codes, "--codes must be more than 0"))
     data.enough_slots(c, given)
@@ -161,8 +166,8 @@ def train(c: Config) -> None:
     optimiser = adam(machine.place(model), c.lr, c.beta2, c.muon_lr, dtype=machine.dtype)
     scaler = torch.GradScaler(machine.device.type, enabled=machine.dtype == torch.float16)
     compute = machine.prepare(model, batch_of(1))
-    trained = l2c.Trained(c, preset(c.choices()), model, scenes.fingerprint)
-    run.restore(model, [optimiser], scaler, scenes.fingerprint)
+    origin = run.restore(model, [optimiser], scaler, scenes.origin)
+    trained = l2c.Trained(c, preset(c.choices()), model, origin)
 
     for step in run.steps():  # l2c.py explains each line
         l2c.start_waves(c, model.encoder, step)

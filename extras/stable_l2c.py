@@ -31,7 +31,7 @@ import l2c
 from diffusion_decoder import LEVELS, Diffusion, as_image
 from support import UserError
 from support.interface import cli
-from support.training import Machine, Run, adam, learned, read_config, refuse
+from support.training import Machine, Run, adam, inherited, learned, read_config, refuse
 
 # ------------------------------------------------------------------------------------------------
 # The two published models. Their frozen weights stay out of checkpoints, and neither has dropout.
@@ -128,6 +128,7 @@ class Config(l2c.Config):
     second_phase: int = 140_000  # Then the surrogate trains alone for this many steps.
 
     durations = "warmup", "cooldown", "first_phase", "second_phase"
+    architecture = *l2c.Config.architecture, "dino", "stable_diffusion", "tune_keys"
     unused = ("backbone", "backbone_width", "features", "space", "denoiser", "denoiser_width", "predict",
               "waves", "waves_start", "low_noise_weight", "compose_start")
 
@@ -150,6 +151,7 @@ def preset(given: dict[str, Any]) -> Config:
 
 
 def configure(given: dict[str, Any]) -> Config:
+    given = inherited(given, Config)
     c = preset(given).with_flags(given)
     for name in "dino", "stable_diffusion":  # so that the run finds a folder from any working folder
         if (folder := Path(getattr(c, name)).expanduser()).is_dir():
@@ -201,8 +203,8 @@ def train(c: Config) -> None:
     optimisers = [adam(part, c.lr, c.beta2, c.muon_lr, dtype=machine.dtype) for part in parts]
     scaler = torch.GradScaler(machine.device.type, enabled=machine.dtype == torch.float16)
     compute = machine.prepare(PhasedLosses(c, model, codec), l2c.draw_batch(c, *batches(1)), some_idle=True)
-    trained = l2c.Trained(c, preset(c.choices()), model, scenes.fingerprint)
-    run.restore(model, optimisers, scaler, scenes.fingerprint)
+    origin = run.restore(model, optimisers, scaler, scenes.origin)
+    trained = l2c.Trained(c, preset(c.choices()), model, origin)
 
     ends = c.first_phase, c.first_phase + c.second_phase
     for step in run.steps():  # l2c.py explains each line

@@ -12,6 +12,13 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "object-centric"
 
 
+def masks_elsewhere(data: str, masks: str) -> Path | None:
+    """The file or folder that `--masks` names, unless it is a text to look for within `--data`."""
+    path = Path(masks).expanduser()
+    within = not path.is_absolute() and ".." not in path.parts and (Path(data).expanduser() / path).exists()
+    return path.resolve() if masks and path.exists() and not within else None
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the name `path` only once all of it is on the disk."""

@@ -20,6 +20,7 @@ from support import UserError
 T = TypeVar("T")
 ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz")
 LARGEST_FILE = 256 << 20  # of those read whole: one image, one mask, one scene's labels
+LARGEST_ARRAY = 1 << 30
 LARGEST_ITEM = 32 << 20  # one entry of a long JSON list
 
 
@@ -30,8 +31,8 @@ class Member(NamedTuple):
     open: Callable[[], IO[Any]]  # in a tar file, only until the next member
 
     def read(self) -> bytes:
-        if self.size > LARGEST_FILE:
-            raise UserError(f"{self.where} has {self.size >> 20:,} MB; the limit for a file is {LARGEST_FILE >> 20} MB")
+        if self.size > (limit := LARGEST_ARRAY if self.name.lower().endswith((".npy", ".npz")) else LARGEST_FILE):
+            raise UserError(f"{self.where} has {self.size >> 20:,} MB; the limit for such a file is {limit >> 20:,} MB")
         with naming(self.where), self.open() as file:
             return file.read()
 

@@ -2,7 +2,8 @@
 
 A reader yields blocks of (keys, arrays). A scene's image, mask and properties may come in separate
 blocks, in any order, as they do in an archive. Blocks go straight to disk and are sorted there, so
-memory does not grow with the pixels.
+memory does not grow with the pixels. A block of `renamed` gives earlier keys their final names,
+and the key of a block of `remarks` or `faults` is a text for the user.
 """
 
 import errno
@@ -18,9 +19,10 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from support import UserError
+from support.datasets.images import UNLABELLED
 from support.files import atomic, cache_folder
 
-VERSION = 1  # raise it whenever a reader's or a generator's output changes
+VERSION = 1  # of the files' layout
 LEADS = ("images", "latents")  # a scene exists if it has one of these
 Arrays = dict[str, np.ndarray]
 Block = tuple[list[str], Arrays]
@@ -72,9 +74,13 @@ def convert(blocks: Iterable[Block], folder: Path, title: str, total: int | None
     with ExitStack() as stack:
         with tqdm(total=total, desc=f"preparing {title}", unit=" scenes", delay=1, mininterval=1) as bar:
             for keys, arrays in blocks:
+                if "renamed" in arrays:
+                    new = dict(zip(arrays.pop("renamed"), keys, strict=True))
+                    for _, written, _ in spools.values():
+                        written[:] = [new.get(key, key) for key in written]
                 for name, values in arrays.items():
                     if name not in spools:
-                        blank = np.zeros(values.shape[1:], values.dtype)
+                        blank = np.full(values.shape[1:], UNLABELLED * (name == "masks"), values.dtype)
                         spools[name] = stack.enter_context((folder / name).open("w+b")), [], blank
                     spools[name][0].write(np.ascontiguousarray(values, spools[name][2].dtype).data)
                     spools[name][1].extend(keys)

@@ -1,16 +1,18 @@
-"""Image and mask files as people save them, read as they look in a viewer."""
+"""Image files as people save them, read as they look in a viewer."""
 
 import io
+from collections.abc import Iterator
 from contextlib import nullcontext
 from threading import Lock
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 from support import UserError
 
 MOST_PIXELS = 80_000_000
-MOST_OBJECTS = 63
+OURS = "drawn by object-centric"  # in every picture that we write, so that none becomes training data
+UNLABELLED = 255  # in a mask
 SUFFIXES = "png|jpe?g|jfif|bmp|gif|tiff?|webp|p[bgpn]m"
 FORMATS = ["PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM"]  # not EPS, which Pillow hands to Ghostscript
 Image.MAX_IMAGE_PIXELS = None  # `opened` has a lower limit, and a clearer message
@@ -19,7 +21,13 @@ ONE_AT_A_TIME = Lock()
 
 def opened(content: bytes, where: str) -> Image.Image:
     """Only the header is read so far."""
-    image = Image.open(io.BytesIO(content), formats=FORMATS)
+    try:
+        image = Image.open(io.BytesIO(content), formats=FORMATS)
+    except UnidentifiedImageError:
+        if not content or content.startswith((b"\x89PNG", b"\xff\xd8")):
+            raise
+        kind = "a kind of TIFF" if content.startswith((b"II", b"MM")) else "in a format"
+        raise UserError(f"{where} is {kind} that is not read here; export it as PNG or JPEG") from None
     if image.width * image.height > MOST_PIXELS:
         raise UserError(f"{where} is {image.width} x {image.height}; the limit is {MOST_PIXELS // 10**6} megapixels")
     return image
@@ -30,14 +38,39 @@ def turn(image: Image.Image) -> "Lock | nullcontext[None]":
     return ONE_AT_A_TIME if image.width * image.height > 4_000_000 else nullcontext()
 
 
+def in_bytes(values: np.ndarray) -> np.ndarray:
+    """Pixels of any depth in 8 bits. A 16-bit file seldom says how many bits its camera had, so its values must."""
+    if values.dtype == np.uint8:
+        return values
+    if values.dtype.kind == "u" and not (values % 257).any():  # 8 bits, widened
+        return (values // 257).clip(max=255).astype(np.uint8)
+    values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
+    low, high = float(values.min()), float(values.max())
+    black, white = 0.0, 1.0 if high <= 1 else float(2 ** max(8, int(high).bit_length()) - 1)
+    if low < high and (low < 0 or high - low < white / 8):  # signed, or a narrow band as from a thermal camera
+        black, white = low, high
+    return ((values - black) * (255 / (white - black))).round().clip(0, 255).astype(np.uint8)
+
+
+def deep_colours(image: Image.Image) -> np.ndarray | None:
+    """Of 16-bit colours Pillow keeps the high bytes. Told that the bytes are in the other order, it gives the low."""
+    tiles, file = getattr(image, "tile", []), getattr(image, "fp", None)
+    mode = tiles and (tiles[0].args if isinstance(tiles[0].args, str) else tiles[0].args and tiles[0].args[0])
+    if mode not in ("RGB;16B", "RGB;16L", "RGB;16N") or not isinstance(file, io.BytesIO):
+        return None
+    other, again = "RGB;16L" if mode == "RGB;16B" else "RGB;16B", Image.open(io.BytesIO(file.getvalue()))
+    again.seek(image.tell())
+    again.tile = [t._replace(args=other if isinstance(t.args, str) else (other, *t.args[1:])) for t in tiles]
+    return np.asarray(image, np.uint16) * 256 + np.asarray(again)
+
+
 def as_rgb(image: Image.Image) -> Image.Image:
     """Upright, 8 bits, and on white where it is transparent."""
+    if (deep := deep_colours(image)) is not None:
+        image.paste(Image.fromarray(in_bytes(deep)))
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
-        values = np.nan_to_num(np.asarray(image, np.float32))
-        tops = (65535,) if ";16" in image.mode else (1, 255, 65535, values.max())
-        white = next(top for top in tops if values.max() <= top)
-        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+        image = Image.fromarray(in_bytes(np.asarray(image)))
     if image.has_transparency_data:
         layer = image.convert("RGBA")
         image = Image.new("RGB", image.size, "white")
@@ -45,43 +78,25 @@ def as_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def as_ids(mask: Image.Image, where: str) -> np.ndarray:
-    """Grey levels and palette indices are ids as they stand. Otherwise each colour is one object."""
-    if mask.format in ("JPEG", "MPO"):
-        raise UserError(f"the mask {where} is a JPEG, which blurs its ids; save the masks as PNG")
-    ImageOps.exif_transpose(mask, in_place=True)
-    values = np.asarray(mask)
-    if mask.mode == "P":  # an optimiser may have moved black away from index 0
-        black = np.flatnonzero(~np.reshape(mask.getpalette() or [], (-1, 3)).any(axis=1))
-        if 0 in black or not np.isin(values, black).any():
-            return small_ids(values, where)
-    elif values.ndim == 2:
-        return small_ids(values, where)
-    rgba = np.array(mask.convert("RGBA"))
-    rgba[rgba[..., 3] == 0] = 0
-    grey = (rgba[..., :2] == rgba[..., 1:3]).all()
-    colours = rgba[..., 0] if grey else rgba.view("<u4")[..., 0] & 0xFFFFFF
-    if not grey and colours.all():  # with no black, the background is the border's commonest colour
-        border, counts = np.unique(np.r_[colours[[0, -1]].ravel(), colours[:, [0, -1]].ravel()], return_counts=True)
-        colours = np.where(colours == border[counts.argmax()], 0, colours)
-    return small_ids(colours, where)
+def pages(image: Image.Image) -> Iterator[Image.Image]:
+    """A TIFF may be a stack. Pages of another size are its thumbnails."""
+    size = image.size
+    return (page for page in ImageSequence.Iterator(image) if page.size == size) if is_stack(image) else iter([image])
 
 
-def small_ids(values: np.ndarray, where: str) -> np.ndarray:
-    """Ids that fit a byte. 0 stays the background."""
-    distinct = np.unique(values)
-    objects = distinct[distinct != 0]
-    if len(objects) > MOST_OBJECTS:
-        raise UserError(
-            f"the mask {where} has {len(objects):,} values or colours, and the limit is {MOST_OBJECTS} objects; "
-            "it needs one flat value for each object, without soft edges"
-        )
-    if np.array_equal(objects.astype(np.uint8), objects):
-        return values.astype(np.uint8)
-    ids = np.zeros(values.shape, np.uint8)
-    for number, value in enumerate(objects, 1):
-        ids[values == value] = number
-    return ids
+def is_stack(image: Image.Image) -> bool:
+    return image.format == "TIFF" and getattr(image, "n_frames", 1) > 1
+
+
+def of_array(array: np.ndarray) -> list[Image.Image]:
+    """The pictures in an array: one or a stack, grey or with the channels first or last. None, if it holds others."""
+    if array.ndim in (3, 4) and array.shape[-1] not in (1, 3, 4) and array.shape[-3] in (1, 3, 4):
+        array = np.moveaxis(array, -3, -1)
+    if array.ndim < 3 or array.shape[-1] not in (1, 3, 4):
+        array = array[..., None]
+    if array.ndim not in (3, 4) or min(array.shape[-3:-1]) < 8 or array.dtype.kind not in "buif":
+        return []
+    return [Image.fromarray(in_bytes(page).squeeze()) for page in array.reshape(-1, *array.shape[-3:])]
 
 
 def square(image: Image.Image, size: int, share: float, resample: Image.Resampling) -> np.ndarray:
@@ -96,7 +111,14 @@ def fit_image(image: Image.Image, size: int, share: float = 1) -> np.ndarray:
 
 
 def fit_mask(ids: np.ndarray, size: int, share: float = 1) -> np.ndarray:
+    """Each cell of the central square takes the id at its centre."""
     return square(Image.fromarray(ids), size, share, Image.Resampling.NEAREST)
+
+
+def fit_mask_by_corners(ids: np.ndarray, size: int) -> np.ndarray:
+    """Each cell takes the id at its corner, as L2C's code has it for PTR and MultiShapeNet."""
+    ids = fit_mask(ids, side := min(ids.shape))
+    return ids[np.ix_(*[np.arange(size) * side // size] * 2)]
 
 
 def resized(arrays: dict[str, np.ndarray], size: int) -> dict[str, np.ndarray]:

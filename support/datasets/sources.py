@@ -1,6 +1,7 @@
 """From a dataset's description to its cached arrays: finding the files, and noticing when they have changed."""
 
 import hashlib
+import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -10,12 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
-from support import UserError, note
+from support import UserError
 from support.datasets import archives, cache, generators, images
 from support.datasets.cache import Arrays, Block
 from support.datasets.download import download
-from support.files import cache_folder
+from support.files import cache_folder, masks_elsewhere
 
+READERS = 2  # raise it whenever a reader's output changes; cache.VERSION would also cost the downloads again
 GENERATED = {"train": range(60_000), "val": range(60_000, 61_000), "test": range(61_000, 63_000)}
 
 
@@ -58,6 +60,10 @@ def state_of(paths: list[Path]) -> str:
     return state.hexdigest()
 
 
+def generated_numbers(split: str) -> range:
+    return GENERATED.get(split, range(GENERATED["test"].stop))
+
+
 def generated(dataset: Dataset, size: int, numbers: range) -> Iterator[Block]:
     """Each thousand scenes have a random stream of their own, so the splits share none."""
     assert dataset.generate
@@ -79,11 +85,13 @@ def downloaded(name: str, dataset: Dataset, read: Callable[[list[Path]], Iterabl
     yield from read([download(url, home / url.rsplit("/", 1)[1], size, advice) for url, size in dataset.urls.items()])
 
 
-def converted(name: str, dataset: Dataset, path: Path | None, source: str, size: int, split: str) -> Arrays:
+def converted(name: str, dataset: Dataset, path: Path | None, source: str, size: int, split: str, own: dict[str, str]) -> Arrays:
     """Scenes sorted by key, from the cache: all of a dataset's splits, or just this one if it is generated."""
     if source == "generated":
-        numbers = GENERATED.get(split, range(GENERATED["test"].stop))
-        return cache.cached(f"{name}-generated-{size}-{split}", None, generated(dataset, size, numbers), len(numbers))
+        assert dataset.generate
+        numbers, title = generated_numbers(split), f"{name}-generated-{size}-{split}"
+        code = Path(inspect.getfile(dataset.generate)).read_bytes()  # whoever edits a generator gets new scenes
+        return cache.cached(title, code, generated(dataset, size, numbers), len(numbers))
     assert dataset.read
     read, title = partial(dataset.read, size=size), f"{name}-{size}"
     needed = None if split == "all" else max((numbers.stop for numbers in dataset.splits.values()), default=None)
@@ -92,8 +100,22 @@ def converted(name: str, dataset: Dataset, path: Path | None, source: str, size:
     if not path:  # the downloads are no part of the state, so they may be deleted once converted
         return cache.cached(title, None, downloaded(name, dataset, read), needed)
     paths = locate(path, dataset.files)
-    title += f"-{cache.short_hash(path.resolve())}"
-    return cache.cached(title, state_of(paths), read(paths), needed)
+    if own:  # archives that lie among one's own images are not opened, but masks may be kept elsewhere
+        paths = [path, *filter(None, [masks_elsewhere(str(path), own["masks"])])]
+    title += f"-{cache.short_hash((path.resolve(), own))}"
+    return cache.cached(title, (READERS, state_of(paths)), read(paths, **own), needed)
+
+
+def summary(arrays: Arrays, where: str) -> str:
+    """One line on all that was found. A reader's remarks are kept with the arrays, so every run repeats them."""
+    counts = f"{len(arrays['keys']):,} images, {np.sum(arrays.get('masks.has', 0)):,} with masks"
+    remarks = list(arrays.get("remarks.only", []))
+    faults = arrays.get("faults.only", [])
+    if len(faults):
+        remarks.append(f"{len(faults):,} labels are left out, the first because {faults[0]}")
+    if len(orphans := arrays.get("masks.only", [])):
+        remarks.append(f"{len(orphans):,} masks have no image and are left out, the first being {orphans[0]}")
+    return "; ".join([f"{where}: {counts}", *remarks])
 
 
 def rows_of(arrays: Arrays, split: str, numbers: range | None, where: str) -> slice:
@@ -108,8 +130,6 @@ def rows_of(arrays: Arrays, split: str, numbers: range | None, where: str) -> sl
                 f"{where} lacks {len(missing):,} of the {len(numbers):,} scenes of the {split} split, from "
                 f"number {missing[0]:,}: add the missing part, or use --split all for whatever is there"
             )
-    if orphans := [key for key in arrays.get("masks.only", []) if low <= key < high]:
-        note(f"{len(orphans):,} scenes of {where} have a mask but no image and are left out, first {orphans[0]}")
     first, stop = np.searchsorted(keys, [low, high])
     if first == stop:
         raise UserError(f"{where} has no scenes in the {split} split: add them, or use --split all")

@@ -80,6 +80,7 @@ class Commands:
         if dataset:
             add("--dataset", metavar="NAME", help="Read this dataset, not the run's own.")
             add("--data", metavar="PATH", help="Read the dataset from these files on disk.")
+            add("--masks", metavar="TEXT", help="Own masks are in this folder, or have this text in their paths.")
             add("--source", choices=["official", "generated"], help="Read this source, not the run's own.")
             add("--split", metavar="NAME", help="Read train, val, test or all, not the split that scored the run.")
         if draws:
@@ -110,5 +111,9 @@ def plain_errors() -> Iterator[None]:
         sys.exit(f"error: {error}")
     except OSError as error:
         sys.exit(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search("out of memory|allocate memory|overflow", str(error)):
+            raise
+        sys.exit("error: this does not fit in memory; lower --size, --slots, --batch-size or the model's widths")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import torch
 from PIL import Image, ImageDraw, ImageFont
+from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
+from support.datasets.images import OURS
 from support.files import atomic
 
 # Paul Tol's colours, which most colour-blind readers can tell apart, after a dark grey.
@@ -95,11 +97,13 @@ def save_loop(pages: Sequence[Image.Image], path: Path) -> None:
     """A GIF that runs forwards and back."""
     pages = [page.quantize(method=Image.Quantize.FASTOCTREE) for page in pages]  # once each, and the quick way
     with atomic(path) as file:
-        pages[0].save(file, "GIF", save_all=True, append_images=[*pages[1:], *pages[::-1]], duration=80, loop=0)
+        pages[0].save(file, "GIF", save_all=True, append_images=[*pages[1:], *pages[::-1]], duration=80, loop=0, comment=OURS)
 
 
 def save(page: Image.Image, *paths: Path) -> None:
-    page.save(encoded := io.BytesIO(), "PNG", compress_level=1)  # packing harder is most of the time of `segment`
+    (about := PngInfo()).add_text("Software", OURS)
+    # Packing harder would be most of the time of `segment`.
+    page.save(encoded := io.BytesIO(), "PNG", compress_level=1, pnginfo=about)
     for path in paths:
         with atomic(path) as file:
             file.write(encoded.getbuffer())

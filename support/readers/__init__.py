@@ -4,14 +4,18 @@ Row k of every property belongs to mask id k, so row 0 is the background. `visib
 rows that are in use.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from re import Match
+from typing import TypeVar
 
 import numpy as np
 
+from support import UserError
 from support.datasets import archives, images
 from support.datasets.cache import Block
+
+T = TypeVar("T")
 
 
 def scene(key: str, **arrays: np.ndarray) -> Block:
@@ -22,6 +26,15 @@ def image_scene(key: str, where: str, size: int, content: bytes, share: float = 
     image = images.opened(content, where)
     with images.turn(image):
         return scene(key, images=images.fit_image(images.as_rgb(image), size, share))
+
+
+def optional(where: str, decode: Callable[[T], Block], content: T) -> Block:
+    """Training needs no labels, so a broken one is reported and left out."""
+    try:
+        with archives.naming(where):
+            return decode(content)
+    except UserError as error:
+        return scene(str(error), faults=np.zeros(()))
 
 
 def table(entities: int, **columns: list) -> dict[str, np.ndarray]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from support.datasets import archives, images
 from support.datasets.cache import Block, key
-from support.readers import code, image_scene, once, scene, table
+from support.readers import code, image_scene, once, optional, scene, table
 
 CROP = 0.8  # the official loader keeps the central 192 of 240 rows
 SHAPES = "cube cylinder monkey sphere cone icosahedron teapot torus"  # the last four are outd's
@@ -71,7 +71,8 @@ def read(paths: list[Path], size: int, variant: str) -> Iterator[Block]:
     def decoder(name: str, suffix: str, where: str) -> partial[Block]:
         if suffix == ".png":
             return partial(image_scene, name, where, size, share=CROP)
-        return partial(label_scene, name, variant) if suffix == ".json" else partial(mask_scene, name, where, size)
+        decode = partial(label_scene, name, variant) if suffix == ".json" else partial(mask_scene, name, where, size)
+        return partial(optional, where, decode)
 
     files = once(paths, rf"CLEVRTEX_{variant}_(\d{{6}})(\.png|_flat\.png|\.json)")
     return archives.decode_all((file, decoder(key(int(m[1])), m[2].lower(), file.where)) for m, file in files)

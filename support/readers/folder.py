@@ -1,120 +1,249 @@
-"""The user's own images, with or without masks: a folder, an archive of one, or an .npz file.
+"""The user's own images, with or without masks: a folder, an archive of one, or arrays.
 
-The mask of `a/b.jpg` is `masks/a/b.png` or `a/b_mask.png`, and that of `images/b.jpg` is `masks/b.png`.
+names.py reads the paths, and masks.py the masks' pixels. Whatever is not used is counted in a remark.
 """
 
+import hashlib
 import io
 import re
+import zipfile
+import zlib
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 
-from support import UserError, note
-from support.datasets import archives, images
-from support.datasets.cache import Block
-from support.readers import scene
+from support import UserError
+from support.datasets import archives, images, masks
+from support.datasets.archives import Member
+from support.datasets.cache import Arrays, Block
+from support.readers import coco, names, scene
 
-FILES = rf"[^/]*\.(?:{images.SUFFIXES}|npy|heic|heif|avif)"
-MASK = re.compile(r"(?:^|(?<=/))masks?/|[_.-]masks?(?=\.\w+$)", re.IGNORECASE)
-DECORATION = re.compile(r"(?:^|(?<=/))(?:masks?|images?|imgs?)/|(?:[_.-](?:masks?|image|img))?\.\w+$", re.IGNORECASE)
-SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
-
-
-def assign_splits(names: list[str]) -> dict[str, str]:
-    """Subfolders called train, val and test decide. One image in ten fills each split that has none."""
-    named = {
-        name: next((SPLITS[part] for part in name.lower().split("/")[:-1] if part in SPLITS), "train") for name in names
-    }
-    lacking = [split for split in ("test", "val") if split not in named.values()]
-    for index, name in enumerate(sorted(name for name, split in named.items() if split == "train")):
-        if 1 <= index % 10 <= len(lacking):
-            named[name] = lacking[index % 10 - 1]
-    return {name: f"{split}/{name}" for name, split in named.items()}
+PICTURE = re.compile(rf".*\.({images.SUFFIXES}|heic|heif|avif|npy)", re.IGNORECASE | re.DOTALL)
+PHOTO, FLAT, FLAT_GREY = range(3)  # how much a picture looks like a mask
+Label = tuple[str, bytes | coco.Entry]  # its name, and its compressed file or its entry in a JSON file
 
 
-def pair(found: list[archives.Member]) -> tuple[dict[str, str], dict[str, str]]:
-    """The key of each image, and of each mask."""
-    masks = [member for member in found if MASK.search(member.name)]
-    photos = [member for member in found if not MASK.search(member.name) and not member.name.lower().endswith(".npy")]
-    for photo in photos:
-        if photo.name.lower().endswith(("heic", "heif", "avif")):
-            raise UserError(f"{photo.where} is in a format that is not read here; export it as JPEG or PNG")
-    keys = assign_splits([photo.name for photo in photos])
-    by_stem: dict[str, list[str]] = {}
-    for photo in photos:
-        by_stem.setdefault(DECORATION.sub("", photo.name), []).append(photo.name)
-    mask_of: dict[str, str] = {}
-    for mask in masks:
-        owners = by_stem.get(DECORATION.sub("", mask.name), [])
-        if len(owners) > 1 or (owners and owners[0] in mask_of):
-            raise UserError(f"the mask {mask.where} fits several images, or is not the only mask of {owners[0]}")
-        if owners:
-            mask_of[owners[0]] = mask.name
-        else:
-            note(f"the mask {mask.where} has no image, and is left out")
-    # A split may have no masks at all. In one that has some, a missing one would skew the scores.
-    labelled = {keys[name].split("/")[0] for name in mask_of}
-    for photo in photos:
-        if photo.name not in mask_of and keys[photo.name].split("/")[0] in labelled:
-            raise UserError(f"{photo.where} has no mask, though other images have")
-    return keys, {mask: keys[name] for name, mask in mask_of.items()}
+def files(paths: list[Path]) -> Iterator[Member]:
+    """An .npz file is a folder of arrays. A second path holds the masks, and appears as the folder `--masks/`."""
+    for prefix, path in zip(("", "--masks/"), paths, strict=False):
+        for _, member in archives.members([path], "[^/]*"):
+            if not prefix and paths[1:] and Path(member.where).resolve().is_relative_to(paths[1]):
+                continue
+            if not member.name.lower().endswith(".npz"):
+                yield member._replace(name=prefix + member.name)
+                continue
+            folder = prefix + f"{member.name[:-4]}/" * (member.where != str(path))
+            with archives.naming(member.where), zipfile.ZipFile(io.BytesIO(member.read())) as arrays:
+                for info in arrays.infolist():
+                    where = f"{info.filename} in {member.where}"
+                    yield Member(folder + info.filename, where, info.file_size, partial(arrays.open, info))
 
 
-def read(paths: list[Path], size: int) -> Iterator[Block]:
-    if paths[0].suffix.lower() == ".npz":
-        yield from read_arrays(paths[0], size)
-        return
-    image_keys, mask_keys = pair([member for _, member in archives.members(paths, FILES)])
+def is_array(name: str) -> bool:
+    return name.lower().endswith(".npy")
 
-    def decode(member: archives.Member, content: bytes) -> tuple[Block, tuple[int, ...], str]:
-        if member.name.lower().endswith(".npy"):
-            ids = images.small_ids(np.load(io.BytesIO(content)).squeeze(), member.where)
-            return scene(mask_keys[member.name], masks=images.fit_mask(ids, size)), ids.shape[::-1], member.where
+
+class Plan(NamedTuple):
+    photos: set[str]
+    doubtful: set[str]  # photos that are named like masks, though no image fits them
+    labels: dict[str, list[Label]]
+    left_out: dict[str, list[str]]  # by reason
+    faults: list[str]
+
+
+def plan(paths: list[Path], choice: str) -> Plan:
+    """Each file's role. The masks are kept in memory, as an archive may hold them before or after their images."""
+    found, entries, faults = [], dict[str, coco.Entry](), []
+    for member in files(paths):
+        found.append(member.name)
+        if member.name.lower().endswith(".json") and choice != "none":
+            try:
+                with archives.naming(member.where):
+                    own = coco.entries(member.read())
+                entries |= {f"{member.name}/{name}": entry for name, entry in own.items()}
+                found[-1:] = [] if own else found[-1:]
+            except UserError as error:
+                faults.append(str(error))
+    pictures = sorted(filter(PICTURE.fullmatch, found))
+    like_masks, maps = (names.marked(pictures, role) for role in (names.MASK, names.OTHER_MAP))
+    candidates = like_masks | entries.keys()
+    if choice == "none":
+        like_masks, maps, candidates = set(), set(), set()
+    elif choice:
+        text = "--masks/" if paths[1:] else choice.lower().replace("\\", "/")
+        if not (candidates := {name for name in [*pictures, *entries] if text in name.lower()}):
+            raise UserError(f"--masks {choice} names no masks: it is no folder of them, and part of no path in {paths[0]}")
+
+    photos = {name for name in pictures if name not in like_masks and name not in candidates}
+    # Arrays are images only where there are no image files, and then those that are called so come first.
+    called = {name for name in photos if any(names.says(names.IMAGE, part) for part in name[:-4].split("/"))}
+    photos = {name for name in photos if not is_array(name)} or called or photos
+    photos -= names.owners(maps & photos, photos - maps).keys()
+    paired = names.pair(candidates, photos, chosen=bool(choice))
+    used = {mask for own in paired.values() for mask in own}
+    rivals = names.owners(like_masks | candidates, photos).keys()
+    doubtful = {name for name in like_masks - rivals - used if not is_array(name) and not (choice and name in candidates)}
+
+    content = {member.name: zlib.compress(member.read(), 1) for member in files(paths) if member.name in used}
+    labels = {image: [(mask, entries.get(mask) or content[mask]) for mask in own] for image, own in paired.items()}
+    left_out: dict[str, list[str]] = {}
+    for name in sorted({*found, *entries} - photos - doubtful - used):
+        kind = f"{PurePosixPath(name).suffix.lower() or 'other'} files"
+        reason = "further masks" if name in rivals else "masks that fit no one image" if name in candidates else kind
+        left_out.setdefault(reason, []).append(name)
+    return Plan(photos | doubtful, doubtful, labels, left_out, faults)
+
+
+def label_pages(label: Label, count: int, size: tuple[int, int]) -> tuple[list[np.ndarray], bool]:
+    """The id maps in one label, for an image file of `count` pages; and whether they are known to be upright."""
+    where, content = label
+    with archives.naming(where):
+        if not isinstance(content, bytes):
+            return [coco.as_ids(content, size, where)], False
+        if is_array(where):
+            array = np.load(io.BytesIO(zlib.decompress(content)))
+            return [masks.of_array(page, where) for page in (array if count > 1 else [array])], False
+        mask = images.opened(zlib.decompress(content), where)
+        tagged = ExifTags.Base.Orientation in mask.getexif()
+        ImageOps.exif_transpose(mask, in_place=True)
+        return [masks.of_image(page, where) for page in images.pages(mask)], tagged
+
+
+def masks_of(labels: list[Label], name: str, count: int, size: tuple[int, int], turn: int) -> list[np.ndarray]:
+    """An id map for each page of an image, which is stored at `size`, with the orientation tag `turn`."""
+    where, (pages, tagged) = labels[0][0], zip(*(label_pages(label, count, size) for label in labels), strict=True)
+    maps = [ids for own in pages for ids in own]
+    if count == 1 < len(maps):
+        if len({ids.shape for ids in maps}) > 1 or any(len(np.unique(ids)) > 2 for ids in maps):
+            raise UserError(f"{name} has several masks, such as {where}, and not one for each object")
+        maps = [masks.of_planes([ids > 0 for ids in maps], where)]
+    if len(maps) != count:
+        raise UserError(f"{where} has {len(maps):,} masks for the {count:,} images of {name}")
+
+    def fits(width: int, height: int) -> bool:  # the same proportions, to within a pixel of rounding
+        return abs(width * maps[0].shape[0] - height * maps[0].shape[1]) <= max(width, height, *maps[0].shape)
+
+    upright, stored = fits(*size[::-1] if turn > 4 else size), 1 < turn < 9 and not tagged[0] and fits(*size)
+    if upright and stored:
+        raise UserError(
+            f"{name} has an orientation tag and {where} has none, so either may be turned; "
+            "give the mask the same tag, or save both upright"
+        )
+    if not (upright or stored):
+        raise UserError(f"{where} and its image have different proportions")
+    if stored:
+        (mask := Image.fromarray(maps[0])).getexif()[ExifTags.Base.Orientation] = turn
+        maps = [np.asarray(ImageOps.exif_transpose(mask))]
+    return maps
+
+
+def look(image: Image.Image) -> int:
+    small = np.asarray(image.resize((min(64, image.width), min(64, image.height)), Image.Resampling.NEAREST))
+    if not 0.6 < (small[:, 1:] == small[:, :-1]).all(axis=2).mean() < 1 and (small != small[0, 0]).any():
+        return PHOTO
+    return FLAT_GREY if (small[..., :2] == small[..., 1:]).all() else FLAT
+
+
+class Decoded(NamedTuple):
+    name: str
+    pages: list[Arrays]  # none if the file is no image after all
+    look: int = PHOTO
+    fault: str = ""
+
+
+def decode(member: Member, labels: list[Label], size: int, content: bytes) -> Decoded:
+    if is_array(member.name):
+        pages, turn = images.of_array(np.load(io.BytesIO(content))), 1
+        image = pages[0] if pages else Image.new("L", (1, 1))
+    else:
         image = images.opened(content, member.where)
-        with images.turn(image):
-            if member.name in mask_keys:
-                block = scene(mask_keys[member.name], masks=images.fit_mask(images.as_ids(image, member.where), size))
+        if images.OURS.encode() in content[:2000]:
+            return Decoded(member.name, [])
+    stored, scenes, looks = image.size, [], PHOTO
+    with images.turn(image):
+        image.draft(None, (4 * size, 4 * size))  # a large JPEG decodes much faster at a fraction of its size
+        for page in pages if is_array(member.name) else images.pages(image):
+            turn = 1 if page.format in ("PNG", None) and "exif" not in page.info else page.getexif().get(274, 1)
+            scenes.append({"images": images.fit_image(rgb := images.as_rgb(page), size)})
+            looks = looks if len(scenes) > 1 else look(rgb)
+        try:
+            for own, ids in zip(scenes, masks_of(labels, member.name, len(scenes), stored, turn) if labels else []):
+                own["masks"] = images.fit_mask(ids, size)
+        except UserError as error:
+            return Decoded(member.name, scenes, looks, str(error))
+    return Decoded(member.name, scenes, looks)
+
+
+def refuse_unnamed_masks(looks: dict[str, int]) -> None:
+    """Flat pictures that have the names of other pictures are probably their masks, whatever they are called."""
+    for least in FLAT_GREY, FLAT:
+        flat = {name for name, look in looks.items() if look >= least and not re.search(r"(?i)\.jpe?g$", name)}
+        twins = names.owners(flat, looks.keys() - flat) if 0 < len(flat) < len(looks) else {}
+        if 2 * len(twins) > len(flat):
+            mask, (image, _) = min(twins.items())
+            raise UserError(
+                f"{mask} may be an image, or the mask of {image}: "
+                f"give --masks {names.only_in(mask, image)} if it is a mask, or --masks none if all are images"
+            )
+
+
+def clips(thumbnails: dict[str, np.ndarray]) -> dict[str, str]:
+    """The clip of each video frame: numbered files of one name and folder, of which each resembles the next."""
+    series: dict[str, list[str]] = {}
+    for name in sorted(thumbnails, key=lambda name: (len(name), name)):
+        if found := re.fullmatch(r"(.*?)\d+(\D*\.\w+)", name):
+            series.setdefault(found[1] + found[2], []).append(name)
+
+    def alike(frames: list[str]) -> bool:
+        x = np.array([thumbnails[name].ravel() for name in frames[:100]], float)
+        x -= x.mean(axis=1, keepdims=True)
+        x /= np.linalg.norm(x, axis=1, keepdims=True) + 1e-9
+        return bool(np.median((x[1:] * x[:-1]).sum(axis=1)) > 0.8)
+
+    return {name: clip for clip, frames in series.items() if len(frames) > 1 and alike(frames) for name in frames}
+
+
+def read(paths: list[Path], size: int, masks: str = "", hold_out: str = "name") -> Iterator[Block]:
+    photos, doubtful, labels, left_out, faults = plan(paths, masks)
+    identities, looks, thumbnails = {}, {}, {}
+    jobs = ((m, partial(decode, m, labels.get(m.name, []), size)) for m in files(paths) if m.name in photos)
+    for name, pages, flatness, fault in archives.decode_all(jobs):
+        faults += [fault] * bool(fault)
+        if not pages or (name in doubtful and flatness > PHOTO):
+            other = "arrays that are no images" if is_array(name) else "pictures that this project drew"
+            left_out.setdefault("masks that fit no one image" if pages else other, []).append(name)
+            continue
+        looks[name] = flatness
+        for number, arrays in enumerate(pages):
+            if len(pages) > 1:  # a page has no name of its own, so its pixels decide its split
+                identities[key := f"{name}#{number:09d}"] = hashlib.sha256(arrays["images"].tobytes()).hexdigest()
             else:
-                image.draft(None, (4 * size, 4 * size))  # a large JPEG decodes much faster at a fraction of its size
-                block = scene(image_keys[member.name], images=images.fit_image(images.as_rgb(image), size))
-        return block, image.size, member.where
+                identities[key := name] = names.identity(name)
+                thumbnails[name] = np.asarray(Image.fromarray(arrays["images"][1]).resize((12, 12), Image.Resampling.BOX))
+            yield scene(key, **arrays)
+    if not masks:
+        refuse_unnamed_masks(looks)
 
-    first: dict[str, tuple[int, ...]] = {}  # the size of a scene's image or mask, whichever came first
-    for block, (width, height), where in archives.decode_all(
-        (member, partial(decode, member))
-        for _, member in archives.members(paths, FILES)
-        if member.name in image_keys or member.name in mask_keys
-    ):
-        # A mask of another size is fine if it has the same proportions, to within a pixel of rounding.
-        other_width, other_height = first.setdefault(block[0][0], (width, height))
-        if abs(width * other_height - height * other_width) > max(width, height, other_width, other_height):
-            raise UserError(
-                f"{where} and its {'image' if 'masks' in block[1] else 'mask'} have different proportions: "
-                f"{width}:{height} against {other_width}:{other_height}"
-            )
-        yield block
+    counts = [f"{len(own):,} {reason}, such as {min(own)}" for reason, own in left_out.items()]
+    remarks = [f"left out: {'; '.join(counts)}"] * bool(counts)
+    if not identities:
+        kinds = "PNG, JPEG, BMP, GIF, TIFF, WebP or PPM files, or arrays in .npy or .npz"
+        raise UserError("; ".join([f"{paths[0]} holds no images in a format that is read here: export {kinds}", *remarks]))
+    if labels:
+        remarks.append(f"a mask is like {labels[min(labels)][0][0]}")
+    frames = clips({name: x for name, x in thumbnails.items() if names.named_split(name) in ("", "train")})
+    if len({*frames.values()}) >= 3:
+        identities |= frames
+    splits = names.splits_by_name(identities) if hold_out == "name" else names.splits_by_order(identities)
+    if len({(clip, splits[name]) for name, clip in frames.items()}) > len({*frames.values()}):
+        remarks.append(f"images like {min(frames)} look like frames of one clip, so val and test are not truly held out")
+    elif frames:
+        remarks.append("each clip of similar frames stays in one split")
 
-
-def read_arrays(path: Path, size: int) -> Iterator[Block]:
-    """An .npz of `images` (N, H, W, 3) in uint8, and perhaps `masks` (N, H, W)."""
-    with archives.naming(path), np.load(path) as file:
-        if sum(info.file_size for info in file.zip.infolist()) > 1 << 30:
-            raise UserError(
-                f"{path} unpacks to more than 1 GB, the limit for an .npz file; save the images as a folder"
-            )
-        arrays = {name.removesuffix("s"): file[name] for name in file if name.removesuffix("s") in ("image", "mask")}
-        pixels, masks = arrays.get("image"), arrays.get("mask")
-        if (
-            pixels is None
-            or pixels.dtype != np.uint8
-            or pixels.shape[3:] != (3,)
-            or (masks is not None and masks.shape != pixels.shape[:3])
-        ):
-            raise ValueError("it needs `images` (N, H, W, 3) in uint8, and may have `masks` (N, H, W)")
-    for index, key in enumerate(assign_splits([f"{index:09d}" for index in range(len(pixels))]).values()):
-        yield scene(key, images=images.fit_image(Image.fromarray(pixels[index]), size))
-        if masks is not None:
-            yield scene(key, masks=images.fit_mask(images.small_ids(masks[index], f"{index} of {path}"), size))
+    yield [f"{split}/{name}" for name, split in splits.items()], {"renamed": np.array(list(splits), object)}
+    yield from (scene(text, remarks=np.zeros(())) for text in remarks)
+    yield from (scene(text, faults=np.zeros(())) for text in set(faults))

@@ -13,7 +13,7 @@ import numpy as np
 
 from support.datasets import archives, images
 from support.datasets.cache import Block, key
-from support.readers import image_scene, once, scene
+from support.readers import image_scene, once, optional, scene
 
 AUTHORS = r"(?P<kind>img|masks)_(?P<scene>\d+)_(?P<view>\d+)\.png"
 L2C = r"(?P<split>train|val|test)/(?P<stem>[^/]+/[^/]*(?:image|mask)[^/]*)\.(?P<suffix>png|npy)"
@@ -32,7 +32,7 @@ def mask_scene(name: str, where: str, size: int, content: bytes) -> Block:
         ids = np.asarray(images.opened(content, where))
     if ids.ndim != 2 or ids.max() > 4:
         raise ValueError("a mask must be one channel of at most 5 ids")
-    return scene(name, masks=images.fit_mask(ids.astype(np.uint8), size))
+    return scene(name, masks=images.fit_mask_by_corners(ids.astype(np.uint8), size))
 
 
 def read(paths: list[Path], size: int) -> Iterator[Block]:
@@ -54,7 +54,8 @@ def read(paths: list[Path], size: int) -> Iterator[Block]:
                     shapes.append(np.load(io.BytesIO(member.read()))["shape"])
                 continue
             if name:
-                yield member, partial(image_scene if is_image else mask_scene, name, member.where, size)
+                decode = partial(image_scene if is_image else mask_scene, name, member.where, size)
+                yield member, decode if is_image else partial(optional, member.where, decode)
 
     yield from archives.decode_all(jobs())
     if shapes and numbers:

@@ -9,7 +9,7 @@ import numpy as np
 
 from support.datasets import archives, images
 from support.datasets.cache import Block, key
-from support.readers import code, image_scene, once, rle, scene, table
+from support.readers import code, image_scene, once, optional, rle, scene, table
 
 CATEGORIES = "Chair Table Bed Refrigerator Cart"
 
@@ -31,7 +31,7 @@ def label_scene(size: int, content: bytes) -> Block:
         position=[o["3d_coords"] for o in objects],
         pixel_coords=[o["pixel_coords"] for o in objects],
     )
-    return scene(key_of(labels["image_filename"]), masks=images.fit_mask(ids, size), **properties)
+    return scene(key_of(labels["image_filename"]), masks=images.fit_mask_by_corners(ids, size), **properties)
 
 
 def read(paths: list[Path], size: int) -> Iterator[Block]:
@@ -39,7 +39,7 @@ def read(paths: list[Path], size: int) -> Iterator[Block]:
     return archives.decode_all(
         (
             member,
-            partial(label_scene, size)
+            partial(optional, member.where, partial(label_scene, size))
             if found[1].lower() == "json"
             else partial(image_scene, key_of(member.name), member.where, size),
         )

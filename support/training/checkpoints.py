@@ -1,12 +1,14 @@
 """A run folder's settings and weights, read in ways that cannot run code, and checked for damage."""
 
 import dataclasses
+import hashlib
 import json
 import zipfile
 from pathlib import Path
 from pickle import UnpicklingError
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +19,14 @@ from support.training.settings import Recipe
 FORMAT = 2
 SHIPPED = Path(__file__).resolve().parents[2] / "pretrained"
 R = TypeVar("R", bound=Recipe)
+
+
+class Origin(NamedTuple):
+    """What a run's weights were learned from."""
+
+    fingerprint: str = ""  # of all the training images together
+    seen: np.ndarray | None = None  # a hash of each, and of those that `--init` had met; None if not recorded
+    init: str = ""  # a hash of the weights that `--init` gave
 
 
 def find(name: str | Path) -> Path:
@@ -56,12 +66,40 @@ def read_config(run: str | Path, settings: type[R]) -> R:
         kind = type(getattr(settings, name))
         if not isinstance(value, (int, float) if kind is float else kind):
             raise UserError(f"{folder / 'config.json'} has {value!r} for {name}, which must be a {kind.__name__}")
-    return settings(**saved)
+    return settings(**{"hold_out": "order"} | saved)  # before there was this setting, order was the only way
+
+
+def inherited(given: dict[str, Any], settings: type[Recipe]) -> dict[str, Any]:
+    """The flags, and under them the architecture of `--init`. A run that has begun needs its source no more."""
+    if not (init := given.get("init")):
+        return given
+    own = [Path(given["out"]).expanduser()] if given.get("out") else []
+    if not own and not find(init).exists():
+        own = sorted(Path("runs").glob(f"*-{given['dataset']}-*-seed{given.get('seed', 0)}"))
+    begun = (f for f in own if (f / "checkpoint.pt").exists() and read_json(f / "config.json").get("init") == init)
+    source = read_config(next(begun, init), settings)
+    names = {"model", "preset", "size", "slots", *settings.architecture} - {*settings.unused}
+    return {name: getattr(source, name) for name in names} | given
+
+
+def read_seen(folder: Path) -> np.ndarray | None:
+    try:
+        return np.load(folder / "seen.npy")
+    except (FileNotFoundError, ValueError, EOFError):
+        return None
+
+
+def weights_hash(weights: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for value in weights.values():
+        digest.update(value.numpy().tobytes())
+    return digest.hexdigest()[:12]
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     if not path.is_file():
-        raise UserError(f"{path} does not exist")
+        why = ": the run was not validated yet, or only with collapsed slots" * (path.name == "best.pt")
+        raise UserError(f"{path} does not exist{why}")
     try:
         with zipfile.ZipFile(path) as archive:  # torch.load itself checks no checksum
             if archive.testzip():

@@ -1,8 +1,9 @@
 """Run folders: what is in one, and how training keeps it whole.
 
-    config.json     every setting
+    config.json     every setting; once there are weights, only its paths ever change
     checkpoint.pt   format number, step, weights, log; until the run ends, the optimisers too
-    best.pt         the weights with the best validation FG-ARI
+    best.pt         the weights with the best validation FG-ARI, or without masks the least validation loss
+    seen.npy        a hash of each training image, so that a result can say whether its images are new
     log.csv  curves.png  latest.png  pictures/  results.json  evaluations/
 
 No random state is saved, because none is needed: each step seeds itself from (seed, step).
@@ -11,6 +12,7 @@ No random state is saved, because none is needed: each step seeds itself from (s
 import csv
 import io
 import math
+import os
 import re
 import signal
 import sys
@@ -19,6 +21,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from filelock import FileLock, Timeout
 from PIL import Image
@@ -27,15 +30,35 @@ from torch.optim import Optimizer
 from tqdm import tqdm
 
 from support import UserError, note
-from support.files import atomic, write_json
+from support.files import atomic, masks_elsewhere, write_json
 from support.interface import figures, reports
-from support.training.checkpoints import find, load_weights, read_config, weights_of, write_checkpoint
+from support.training import checkpoints
+from support.training.checkpoints import Origin, find, load_weights, read_checkpoint, read_config, write_checkpoint
 from support.training.machine import Machine
 from support.training.settings import MAY_CHANGE, Recipe, written
 
 # What a kill in the middle of `files.atomic` leaves behind.
-LEFTOVER = re.compile(r"\.(checkpoint|best|log|config|results|curves|latest|step-\d+)\.(pt|csv|json|png)\.\d+\.tmp")
+LEFTOVER = re.compile(r"\.(checkpoint|best|log|config|results|curves|latest|seen|step-\d+)\.(pt|csv|json|png|npy)\.\d+\.tmp")
 VALIDATIONS = 20  # in a run, evenly spaced
+
+STOPS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+
+
+class Terminal:
+    """Standard error, for the progress bar. When its reader goes away, the run is asked to save and stop."""
+
+    def __init__(self, run: "Run") -> None:
+        self.run = run
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+    def write(self, text: str) -> None:
+        try:
+            print(text, end="", file=sys.stderr, flush=True)
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+            self.run.stop = self.run.stop or 13  # SIGPIPE
 
 
 class Run:
@@ -50,6 +73,10 @@ class Run:
         self.seconds, self.began, self.next_save, self.pause = 0.0, 0.0, 0.0, 20.0
         self.rows: list[dict[str, float]] = []
         self.sums: dict[str, Tensor] = {}
+        self.best = -math.inf
+        self.begun = any((self.folder / name).exists() for name in ("checkpoint.pt", "best.pt"))
+        if self.begun:
+            config.hold_out = read_config(self.folder, type(config)).hold_out
         if not self.writes:
             return
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -58,9 +85,9 @@ class Run:
             self.lock.acquire()
         except Timeout:
             raise UserError(f"another process is training in {self.folder}; wait, or choose another --out") from None
-        if (self.folder / "checkpoint.pt").exists():
+        if self.begun or (self.folder / "results.json").exists():
             self.require_same_recipe()
-        elif any((self.folder / name).exists() for name in ("config.json", "results.json", "log.csv")):
+        elif any((self.folder / name).exists() for name in ("config.json", "log.csv")):
             read_config(self.folder, type(config))  # never write over another program's files
         for leftover in [*self.folder.glob(".*.tmp"), *self.folder.glob("pictures/.*.tmp")]:
             if LEFTOVER.fullmatch(leftover.name):
@@ -80,14 +107,19 @@ class Run:
         if changes:
             raise UserError(f"{self.folder} holds a run with {changes}: repeat its flags, or choose another --out")
 
-    def restore(self, model: nn.Module, optimisers: list[Optimizer], scaler: GradScaler, fingerprint: str) -> None:
-        """Continue from the folder's checkpoint, or start the folder. The `fingerprint` is the training images'."""
-        self.model, self.optimisers, self.scaler, self.fingerprint = model, optimisers, scaler, fingerprint
+    def restore(self, model: nn.Module, optimisers: list[Optimizer], scaler: GradScaler, images: Origin) -> Origin:
+        """Continue from the folder's checkpoint, or start the folder."""
+        self.model, self.optimisers, self.scaler, self.origin = model, optimisers, scaler, images
         self.machine.wait_for_all()  # until the first process has accepted the folder
+        if (self.folder / "best.pt").exists() and not (self.folder / "checkpoint.pt").exists():
+            # The run starts again, and must beat these weights to replace them.
+            self.best = self.on_same_images(read_checkpoint(self.folder / "best.pt")).get("merit", math.inf)
         if (self.folder / "checkpoint.pt").exists():
-            state = load_weights(model, self.folder / "checkpoint.pt")
-            if state["fingerprint"] != fingerprint:
-                raise UserError(f"{self.folder} holds a run on other images: give its --data, or another --out")
+            state = self.on_same_images(load_weights(model, self.folder / "checkpoint.pt"))
+            self.origin = Origin(images.fingerprint, checkpoints.read_seen(self.folder), state.get("init", ""))
+            if self.origin.seen is None and not self.config.init:
+                self.origin = images
+            self.best = state.get("merit", max([self.best, *(row.get("val_fg_ari", self.best) for row in state["log"])]))
             self.step, self.seconds, self.rows = state["step"], state["seconds"], state["log"]
             self.sums = {name: value.to(self.machine.device) for name, value in state["sums"].items()}
             for optimiser, saved in zip(optimisers, state["optimisers"], strict=False):
@@ -97,27 +129,56 @@ class Run:
             if self.writes:
                 note(f"resuming at step {self.step:,}" if self.step < self.config.steps else "this run has finished")
         elif self.config.init:
-            load_weights(model, find(self.config.init) / "checkpoint.pt")
+            self.start_from(find(self.config.init))
         if self.machine.largest(self.step) != -self.machine.largest(-self.step):
             raise UserError(f"the processes do not all find the same checkpoint: put {self.folder} on a shared disk")
         self.saved_step = self.step
         if self.writes:
-            settings = {name: getattr(self.config, name) for name in self.config.names()}
-            paths = {n: str(Path(settings[n]).expanduser().resolve()) for n in ("data", "vae") if settings.get(n)}
-            write_json(self.folder / "config.json", settings | paths)
+            self.record()
+        return self.origin
+
+    def on_same_images(self, state: dict[str, Any]) -> dict[str, Any]:
+        if state["fingerprint"] != self.origin.fingerprint:
+            raise UserError(f"{self.folder} holds a run on other images: give its --data, or another --out")
+        return state
+
+    def start_from(self, source: Path) -> None:
+        weights = load_weights(self.model, source / "checkpoint.pt")["model"]
+        theirs, seen, before = checkpoints.read_seen(source), self.origin.seen, read_config(source, type(self.config))
+        if theirs is not None and seen is not None and before.size == self.config.size:
+            seen = np.union1d(seen, theirs)
+        elif before.source == self.config.source != "generated":  # it may have met any of these images
+            seen = None
+        self.origin = Origin(self.origin.fingerprint, seen, checkpoints.weights_hash(weights))
+
+    def record(self) -> None:
+        settings = {name: getattr(self.config, name) for name in self.config.names()}
+        settings |= {n: str(Path(settings[n]).expanduser().resolve()) for n in ("data", "vae") if settings.get(n)}
+        settings["masks"] = str(masks_elsewhere(self.config.data, self.config.masks) or self.config.masks)
+        if self.begun:
+            saved = checkpoints.read_json(self.folder / "config.json")
+            settings = saved | {n: settings[n] for n in ("data", "masks", "vae") if settings.get(n) or saved.get(n)}
+        write_json(self.folder / "config.json", settings)
+        if self.origin.seen is None:
+            (self.folder / "seen.npy").unlink(missing_ok=True)
+        else:
+            with atomic(self.folder / "seen.npy") as file:
+                np.save(file, self.origin.seen)
 
     def steps(self) -> Iterator[int]:
-        """The steps still to do, counted from 1. Ctrl-C and SIGTERM wait for the step and its save."""
+        """The steps still to do, counted from 1. A signal to stop waits for the step and its save."""
 
         def ask_to_stop(number: int, _: Any) -> None:
             self.stop = number
 
-        before = {number: signal.signal(number, ask_to_stop) for number in (signal.SIGINT, signal.SIGTERM)}
+        heeded = [n for n in STOPS if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]  # `nohup` holds
+        before = {number: signal.signal(number, ask_to_stop) for number in heeded}
         self.began = time.monotonic() - self.seconds
         self.next_save = time.monotonic() + self.pause
         pace: dict[str, Any] = dict(smoothing=0.02, mininterval=0.2 if sys.stderr.isatty() else 30, maxinterval=30)
         total, silent = self.config.steps, not self.writes
-        self.bar = tqdm(total=total, initial=self.step, unit="step", dynamic_ncols=True, disable=silent, **pace)
+        pace |= dict(file=Terminal(self), dynamic_ncols=True)
+        self.bar = tqdm(total=total, initial=self.step, unit="step", disable=silent, **pace)
         try:
             while self.step < self.config.steps:
                 self.step += 1
@@ -175,13 +236,15 @@ class Run:
         return self.time_to_validate() or (self.writes and time.monotonic() > self.next_save)
 
     def validated(self, scores: dict[str, Any]) -> None:
-        best = max(row.get("val_fg_ari", -math.inf) for row in self.rows)
         self.rows[-1] |= {f"val_{name}": value for name, value in scores.items() if isinstance(value, float)}
-        if self.rows[-1].get("val_fg_ari", -math.inf) > best:
+        merit = -scores.get("loss", scores.get("mse")) if scores["fg_ari"] is None else scores["fg_ari"]
+        if merit > self.best and not scores["collapsed"]:
+            self.best = merit
             write_checkpoint(self.folder / "best.pt", self.weights())
 
     def weights(self) -> dict[str, Any]:
-        return {"step": self.step, "fingerprint": self.fingerprint, "model": weights_of(self.model)}
+        about = {"step": self.step, "merit": self.best, "fingerprint": self.origin.fingerprint, "init": self.origin.init}
+        return about | {"model": checkpoints.weights_of(self.model)}
 
     def save(self, picture: Image.Image | None = None) -> None:
         state = self.weights()

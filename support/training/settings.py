@@ -11,8 +11,10 @@ from support import UserError
 class MachineSettings:
     # Paths and the machine: a resumed run may change these
     data: str = ""  # The dataset's files, if they are on disk already: an archive, a folder or a record file.
+    masks: str = ""  # Own masks are in this folder, or have this text in their paths; `none` says there are none.
+    hold_out: Literal["name", "order"] = "name"  # Own images go to val and test by name; older runs went by order.
     out: str = ""  # The run folder. By default it is runs/MODEL-DATASET-PRESET-seedN.
-    init: str = ""  # A new run starts from the weights of this one.
+    init: str = ""  # A new run starts from the weights of this one, and takes its architecture.
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"  # By default it is the first of cuda, mps and cpu.
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"  # By default it is the hardware's fastest.
     compile: Literal["auto", "on", "off"] = "auto"  # By default torch.compile is on for CUDA, with CUDA graphs.
@@ -20,6 +22,7 @@ class MachineSettings:
 
 
 MAY_CHANGE = {field.name for field in fields(MachineSettings)} | {"vae"}
+MOST_SLOTS, LARGEST_SIZE = 255, 1024  # an id is one byte
 
 
 class Recipe(MachineSettings):
@@ -36,6 +39,7 @@ class Recipe(MachineSettings):
     steps: int
     batch_size: int
     durations: ClassVar[tuple[str, ...]]  # settings that count steps, which `--steps` stretches
+    architecture: ClassVar[tuple[str, ...]]  # settings that give the weights their meaning, which `--init` takes over
     positive: ClassVar[tuple[str, ...]]  # settings that cannot be 0
     unused: ClassVar[tuple[str, ...]] = ()  # inherited settings that are no flags
 
@@ -56,6 +60,7 @@ class Recipe(MachineSettings):
         config = replace(self, **{name: round(getattr(self, name) * stretch) for name in self.durations} | given)
         for name in "size", "slots", "steps", "batch_size", "lr", "clip", *self.positive:
             refuse((getattr(config, name) <= 0, f"{flag(name)} must be more than 0"))
+        within_limits(config.size, config.slots)
         return config
 
     def changes(self, preset: Self) -> list[str]:
@@ -65,6 +70,13 @@ class Recipe(MachineSettings):
         skipped = {*MAY_CHANGE, "seed", "split"}
         flags = [written(name, v) for name, v in vars(self).items() if v != usual[name] and name not in skipped]
         return [*flags, f"--init {Path(self.init).name}"] if self.init else flags
+
+
+def within_limits(size: int, slots: int = 1) -> None:
+    refuse(
+        (not 0 < size <= LARGEST_SIZE, f"--size must be from 1 to {LARGEST_SIZE}: larger scenes would not fit in memory"),
+        (not 0 < slots <= MOST_SLOTS, f"--slots must be from 1 to {MOST_SLOTS}"),
+    )
 
 
 def flag(name: str) -> str:

@@ -7,29 +7,31 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from support.training.checkpoints import find, load_weights
+from support.training.checkpoints import Origin, find, load_weights, read_seen
 from support.training.machine import choose_device
-from support.training.settings import Recipe, refuse
+from support.training.settings import Recipe, within_limits
 
 R = TypeVar("R", bound=Recipe)
 N = TypeVar("N", bound=nn.Module)
 
 
 class FromRun(nn.Module, Generic[R, N]):
-    def __init__(self, config: R, preset: R, network: N, fingerprint: str = "") -> None:
+    def __init__(self, config: R, preset: R, network: N, origin: Origin | None = None) -> None:
         super().__init__()
         self.config, self.network, self.changes = config, network, config.changes(preset)
-        self.step, self.fingerprint = config.steps, fingerprint  # of the training images
+        self.step, self.origin = config.steps, origin or Origin()
         self.trainable = sum(weight.numel() for weight in network.parameters() if weight.requires_grad)
 
     def restore(self, run: str | Path, best: bool, slots: int | None, device: str) -> Self:
         """With the run's weights, frozen and in float32, so that every machine gets the same masks."""
-        state = load_weights(self.network, find(run) / ("best.pt" if best else "checkpoint.pt"))
-        self.step, self.fingerprint = state["step"], state["fingerprint"]
-        if best or self.step < self.config.steps:
-            self.changes.append("(best on validation)" if best else f"(at step {self.step:,})")
+        state = load_weights(self.network, (folder := find(run)) / ("best.pt" if best else "checkpoint.pt"))
+        self.step, self.origin = state["step"], Origin(state["fingerprint"], read_seen(folder), state.get("init", ""))
+        if best and (folder / "results.json").exists():
+            self.changes.append("(best on validation)")
+        elif best or self.step < self.config.steps:
+            self.changes.append(f"({'unfinished; best on validation ' * best}at step {self.step:,})")
         if slots is not None and slots != self.config.slots:
-            refuse((slots < 1, "--slots must be more than 0"))
+            within_limits(self.config.size, slots)
             self.config.slots = slots
             self.changes.append(f"(scored with {slots} slots)")
         return self.to(choose_device(device)).requires_grad_(False).eval()
