@@ -285,10 +285,8 @@ def seen_in_training(config: Recipe, origin: Origin, scenes: Scenes) -> int | No
 def for_probe(config: Recipe, args: Namespace) -> tuple[Scenes, Scenes]:
     """The scenes that a probe learns from, and the others on which it is scored."""
     test = for_run(config, args)
-    if test.split != "all":
-        scenes = for_run(config, args, "train")
-    else:  # such a file has no training split beside it, so the probe learns from the run's own scenes
-        scenes = own_scenes(config, config.split)
+    # A file that is taken whole has no training split beside it, so the probe learns from the run's own scenes.
+    scenes = own_scenes(config, config.split) if test.split == "all" else for_run(config, args, "train")
     same = scenes.fingerprint == test.fingerprint and (test.source != "generated" or test.split in ("train", "all"))
     if same or scenes.dataset != test.dataset:
         raise UserError("a probe learns from a dataset's train split, and must be scored on other scenes of it")

@@ -384,16 +384,17 @@ class Trained(FromRun[Config, Model]):
         masks, slots, error = self.read(images)
         return metrics.Reading(resized(masks, images.shape[2:]), slots, error)
 
-    def encode(self, images: Tensor) -> Slots:
-        image = self.prepared(images)  # the noise is drawn on the CPU, so it is the same on any device
-        return self.network.encode(image, first_noise(self.config, torch.empty(len(image))).to(image.device))
+    def encode(self, images: Tensor, shared: bool = False) -> Slots:
+        image = self.prepared(images)
+        noise = first_noise(self.config, torch.empty(1 if shared else len(image)))  # on the CPU, as on any device
+        return self.network.encode(image, noise.to(image.device).expand(len(image), -1, -1))
 
     def decode(self, slots: Slots) -> Tensor:
         return self.network.decode(slots).image.mT.unflatten(2, (self.config.size, -1))  # (B, 3, H, W)
 
-    def read(self, images: Tensor) -> metrics.Reading:
+    def read(self, images: Tensor, *, shared: bool = False) -> metrics.Reading:
         """What gets scored: the decoder's masks, at the model's own size."""
-        drawing = self.network.decode(slots := self.encode(images))
+        drawing = self.network.decode(slots := self.encode(images, shared))
         error = (drawing.image - self.prepared(images).flatten(2).mT).square().mean(dim=(1, 2))  # (B,)
         return metrics.Reading(drawing.masks.unflatten(2, (self.config.size, -1)), slots.vectors, error)
 
@@ -508,8 +509,7 @@ def main() -> None:
     if command == "eval":
         reports.publish(args, model.score(data.for_run(model.config, args)))
     elif command == "segment":
-        for photo in segment.photos(args, model.config.size):
-            photo.save(*model.read(photo.pixels)[:2])
+        segment.run(model, args)
     else:
         {"probe": probe, "edit": edit}[command](model, args)
 

@@ -599,9 +599,9 @@ class Trained(FromRun[Config, Any]):
         """Images from the surrogate, if there is one."""
         return self.to_pixels(self.network.surrogate(slots)) if self.network.surrogate else self.sample(slots)
 
-    def read(self, images: Tensor, reconstruct: bool = False) -> metrics.Reading:
+    def read(self, images: Tensor, reconstruct: bool = False, *, shared: bool = False) -> metrics.Reading:
         """Neither decoder makes masks, so the encoder's last attention is what gets scored."""
-        slots, attention = self.encode(images)
+        slots, attention = self.encode(images, shared)
         if not (self.network.surrogate and reconstruct):
             return metrics.Reading(attention, slots, None)
         return metrics.Reading(attention, slots, (self.decode(slots) - self.prepared(images)).square().mean((1, 2, 3)))
@@ -665,8 +665,8 @@ def largest_object(attention: Tensor) -> tuple[int, list[int]]:
 
 def two_scenes(model: Trained, args: Namespace) -> tuple[Tensor, Tensor, Tensor]:
     """The images A and B, their slots, and their attention at the images' size."""
-    images = (torch.cat([segment.model_input(segment.read_photo(path), model.config.size) for path in args.images])
-              if args.images else data.for_run(model.config, args).chosen(args.scenes))
+    images = (segment.central_squares(args.images, model.config.size) if args.images
+              else data.for_run(model.config, args).chosen(args.scenes))
     torch.manual_seed(0)  # so that the slots' numbers in one picture hold for the next
     slots, attention = model.encode(images, shared=True)
     return model.prepared(images), slots, F.interpolate(attention, model.config.size)
@@ -742,8 +742,7 @@ def use(model: Trained, command: str, args: Namespace) -> None:
     if command == "eval":
         reports.publish(args, model.score(data.for_run(model.config, args)))
     elif command == "segment":
-        for photo in segment.photos(args, model.config.size):
-            photo.save(*model.read(photo.pixels)[:2])
+        segment.run(model, args)
     else:
         {"probe": probe, "compose": compose, "judge": judge}[command](model, args)
 

@@ -12,6 +12,7 @@ from support import UserError
 
 MOST_PIXELS = 80_000_000
 OURS = "drawn by object-centric"  # in every picture that we write, so that none becomes training data
+HEADER = 2000  # the mark is within so many bytes of a file's start
 UNLABELLED = 255  # in a mask
 SUFFIXES = "png|jpe?g|jfif|bmp|gif|tiff?|webp|p[bgpn]m"
 FORMATS = ["PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM"]  # not EPS, which Pillow hands to Ghostscript
@@ -31,6 +32,10 @@ def opened(content: bytes, where: str) -> Image.Image:
     if image.width * image.height > MOST_PIXELS:
         raise UserError(f"{where} is {image.width} x {image.height}; the limit is {MOST_PIXELS // 10**6} megapixels")
     return image
+
+
+def is_ours(content: bytes) -> bool:
+    return OURS.encode() in content[:HEADER]
 
 
 def turn(image: Image.Image) -> "Lock | nullcontext[None]":

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from support import UserError
+from support import UserError, note
 from support.datasets import archives, cache, generators, images
 from support.datasets.cache import Arrays, Block
 from support.datasets.download import download
@@ -85,7 +85,9 @@ def downloaded(name: str, dataset: Dataset, read: Callable[[list[Path]], Iterabl
     yield from read([download(url, home / url.rsplit("/", 1)[1], size, advice) for url, size in dataset.urls.items()])
 
 
-def converted(name: str, dataset: Dataset, path: Path | None, source: str, size: int, split: str, own: dict[str, str]) -> Arrays:
+def converted(
+    name: str, dataset: Dataset, path: Path | None, source: str, size: int, split: str, own: dict[str, str]
+) -> Arrays:
     """Scenes sorted by key, from the cache: all of a dataset's splits, or just this one if it is generated."""
     if source == "generated":
         assert dataset.generate
@@ -108,13 +110,12 @@ def converted(name: str, dataset: Dataset, path: Path | None, source: str, size:
 
 def summary(arrays: Arrays, where: str) -> str:
     """One line on all that was found. A reader's remarks are kept with the arrays, so every run repeats them."""
-    counts = f"{len(arrays['keys']):,} images, {np.sum(arrays.get('masks.has', 0)):,} with masks"
-    remarks = list(arrays.get("remarks.only", []))
-    faults = arrays.get("faults.only", [])
-    if len(faults):
-        remarks.append(f"{len(faults):,} labels are left out, the first because {faults[0]}")
-    if len(orphans := arrays.get("masks.only", [])):
-        remarks.append(f"{len(orphans):,} masks have no image and are left out, the first being {orphans[0]}")
+    counts = f"images {len(arrays['keys']):,}, with masks {np.sum(arrays.get('masks.has', 0)):,}"
+    remarks, faults, orphans = (list(arrays.get(f"{name}.only", ())) for name in ("remarks", "faults", "masks"))
+    if faults:
+        remarks.append(f"labels left out: {len(faults):,}, the first because {faults[0]}")
+    if orphans:
+        remarks.append(f"masks left out as they have no image: {len(orphans):,}, such as {orphans[0]}")
     return "; ".join([f"{where}: {counts}", *remarks])
 
 

@@ -64,8 +64,10 @@ class Commands:
         self.script, self.settings = script, settings
         self.parsers: dict[str, Parser] = {}
         self.add("eval", "Score a run on its own test scenes, or on others.")
-        segment = self.add("segment", "Find the objects in image files: an overlay, ids and slots.", True, False)
-        segment.add_argument("images", nargs="+", type=Path, metavar="IMAGE", help="The files may have any size.")
+        segment = self.add("segment", "Find the objects in images: an overlay, ids and slots.", True, False)
+        segment.add_argument(
+            "images", nargs="+", type=Path, metavar="IMAGE", help="These are files of any size, or folders."
+        )
 
     def add(self, name: str, description: str | None, draws: bool = False, dataset: bool = True) -> Parser:
         """A command that prints scores or else `draws` pictures, and may read a `dataset`."""

@@ -97,13 +97,15 @@ def save_loop(pages: Sequence[Image.Image], path: Path) -> None:
     """A GIF that runs forwards and back."""
     pages = [page.quantize(method=Image.Quantize.FASTOCTREE) for page in pages]  # once each, and the quick way
     with atomic(path) as file:
-        pages[0].save(file, "GIF", save_all=True, append_images=[*pages[1:], *pages[::-1]], duration=80, loop=0, comment=OURS)
+        pages[0].save(
+            file, "GIF", save_all=True, append_images=[*pages[1:], *pages[::-1]], duration=80, loop=0, comment=OURS
+        )
 
 
 def save(page: Image.Image, *paths: Path) -> None:
     (about := PngInfo()).add_text("Software", OURS)
     # Packing harder would be most of the time of `segment`.
-    page.save(encoded := io.BytesIO(), "PNG", compress_level=1, pnginfo=about)
+    page.save(encoded := io.BytesIO(), "PNG", compress_level=1, pnginfo=about, icc_profile=None)
     for path in paths:
         with atomic(path) as file:
             file.write(encoded.getbuffer())

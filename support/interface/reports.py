@@ -81,7 +81,9 @@ def saved_results(folder: Path) -> list[dict[str, Any]]:
         if missing := {*names, "fg_ari", "seen_in_training"} - result.keys():
             raise UserError(f"{file} is not a result of this project: it lacks {min(missing)!r}")
         # An older result names what it was trained from only by the paths in its config.
-        result.setdefault("training_fingerprint", "generated" if config.get("source") == "generated" else config.get("data"))
+        result.setdefault(
+            "training_fingerprint", "generated" if config.get("source") == "generated" else config.get("data")
+        )
         recipe = [item for item in sorted(config.items()) if item[0] not in {*MAY_CHANGE, "seed"}]
         recipe.append(("init", result.get("init_fingerprint") or config.get("init")))
         found[repr([result[name] for name in names])] = result | {"folder": str(folder), "recipe": recipe}
@@ -99,7 +101,10 @@ def grouped(
         groups.setdefault((title(result), repr([result.get(name) for name in names])), []).append(result)
     titles = [text for text, _ in groups]
     return [
-        (as_text(text + f" (in {', '.join(dict.fromkeys(r['folder'] for r in group))})" * (titles.count(text) > 1)), group)
+        (
+            as_text(text + f" (in {', '.join(dict.fromkeys(r['folder'] for r in group))})" * (titles.count(text) > 1)),
+            group,
+        )
         for (text, _), group in groups.items()
     ]
 

@@ -76,7 +76,9 @@ def plan(paths: list[Path], choice: str) -> Plan:
     elif choice:
         text = "--masks/" if paths[1:] else choice.lower().replace("\\", "/")
         if not (candidates := {name for name in [*pictures, *entries] if text in name.lower()}):
-            raise UserError(f"--masks {choice} names no masks: it is no folder of them, and part of no path in {paths[0]}")
+            raise UserError(
+                f"--masks {choice} names no masks: it is no folder of them, and part of no path in {paths[0]}"
+            )
 
     photos = {name for name in pictures if name not in like_masks and name not in candidates}
     # Arrays are images only where there are no image files, and then those that are called so come first.
@@ -86,7 +88,9 @@ def plan(paths: list[Path], choice: str) -> Plan:
     paired = names.pair(candidates, photos, chosen=bool(choice))
     used = {mask for own in paired.values() for mask in own}
     rivals = names.owners(like_masks | candidates, photos).keys()
-    doubtful = {name for name in like_masks - rivals - used if not is_array(name) and not (choice and name in candidates)}
+    doubtful = {
+        name for name in like_masks - rivals - used if not is_array(name) and not (choice and name in candidates)
+    }
 
     content = {member.name: zlib.compress(member.read(), 1) for member in files(paths) if member.name in used}
     labels = {image: [(mask, entries.get(mask) or content[mask]) for mask in own] for image, own in paired.items()}
@@ -161,7 +165,7 @@ def decode(member: Member, labels: list[Label], size: int, content: bytes) -> De
         image = pages[0] if pages else Image.new("L", (1, 1))
     else:
         image = images.opened(content, member.where)
-        if images.OURS.encode() in content[:2000]:
+        if images.is_ours(content):
             return Decoded(member.name, [])
     stored, scenes, looks = image.size, [], PHOTO
     with images.turn(image):
@@ -171,8 +175,8 @@ def decode(member: Member, labels: list[Label], size: int, content: bytes) -> De
             scenes.append({"images": images.fit_image(rgb := images.as_rgb(page), size)})
             looks = looks if len(scenes) > 1 else look(rgb)
         try:
-            for own, ids in zip(scenes, masks_of(labels, member.name, len(scenes), stored, turn) if labels else []):
-                own["masks"] = images.fit_mask(ids, size)
+            for index, ids in enumerate(masks_of(labels, member.name, len(scenes), stored, turn) if labels else []):
+                scenes[index]["masks"] = images.fit_mask(ids, size)
         except UserError as error:
             return Decoded(member.name, scenes, looks, str(error))
     return Decoded(member.name, scenes, looks)
@@ -209,7 +213,7 @@ def clips(thumbnails: dict[str, np.ndarray]) -> dict[str, str]:
 
 def read(paths: list[Path], size: int, masks: str = "", hold_out: str = "name") -> Iterator[Block]:
     photos, doubtful, labels, left_out, faults = plan(paths, masks)
-    identities, looks, thumbnails = {}, {}, {}
+    identities, looks, thumbnails, example = {}, {}, {}, ""
     jobs = ((m, partial(decode, m, labels.get(m.name, []), size)) for m in files(paths) if m.name in photos)
     for name, pages, flatness, fault in archives.decode_all(jobs):
         faults += [fault] * bool(fault)
@@ -217,30 +221,36 @@ def read(paths: list[Path], size: int, masks: str = "", hold_out: str = "name") 
             other = "arrays that are no images" if is_array(name) else "pictures that this project drew"
             left_out.setdefault("masks that fit no one image" if pages else other, []).append(name)
             continue
-        looks[name] = flatness
+        looks[name], example = flatness, example or ("masks" in pages[0] and labels[name][0][0]) or ""
         for number, arrays in enumerate(pages):
             if len(pages) > 1:  # a page has no name of its own, so its pixels decide its split
                 identities[key := f"{name}#{number:09d}"] = hashlib.sha256(arrays["images"].tobytes()).hexdigest()
             else:
                 identities[key := name] = names.identity(name)
-                thumbnails[name] = np.asarray(Image.fromarray(arrays["images"][1]).resize((12, 12), Image.Resampling.BOX))
+                thumbnails[name] = np.asarray(
+                    Image.fromarray(arrays["images"][1]).resize((12, 12), Image.Resampling.BOX)
+                )
             yield scene(key, **arrays)
     if not masks:
         refuse_unnamed_masks(looks)
 
-    counts = [f"{len(own):,} {reason}, such as {min(own)}" for reason, own in left_out.items()]
-    remarks = [f"left out: {'; '.join(counts)}"] * bool(counts)
+    counts = [f"{reason} ({len(own):,}, such as {min(own)})" for reason, own in left_out.items()]
+    remarks = [f"left out: {', '.join(counts)}"] * bool(counts)
     if not identities:
         kinds = "PNG, JPEG, BMP, GIF, TIFF, WebP or PPM files, or arrays in .npy or .npz"
-        raise UserError("; ".join([f"{paths[0]} holds no images in a format that is read here: export {kinds}", *remarks]))
-    if labels:
-        remarks.append(f"a mask is like {labels[min(labels)][0][0]}")
+        raise UserError(
+            "; ".join([f"{paths[0]} holds no images in a format that is read here: export {kinds}", *remarks])
+        )
+    if example:
+        remarks.append(f"masks come from files like {example}")
     frames = clips({name: x for name, x in thumbnails.items() if names.named_split(name) in ("", "train")})
     if len({*frames.values()}) >= 3:
         identities |= frames
     splits = names.splits_by_name(identities) if hold_out == "name" else names.splits_by_order(identities)
     if len({(clip, splits[name]) for name, clip in frames.items()}) > len({*frames.values()}):
-        remarks.append(f"images like {min(frames)} look like frames of one clip, so val and test are not truly held out")
+        remarks.append(
+            f"images like {min(frames)} look like frames of one clip, so val and test are not truly held out"
+        )
     elif frames:
         remarks.append("each clip of similar frames stays in one split")
 

@@ -66,7 +66,8 @@ def read_config(run: str | Path, settings: type[R]) -> R:
         kind = type(getattr(settings, name))
         if not isinstance(value, (int, float) if kind is float else kind):
             raise UserError(f"{folder / 'config.json'} has {value!r} for {name}, which must be a {kind.__name__}")
-    return settings(**{"hold_out": "order"} | saved)  # before there was this setting, order was the only way
+    saved.setdefault("hold_out", "order")  # before there was this setting, order was the only way
+    return settings(**saved)
 
 
 def inherited(given: dict[str, Any], settings: type[Recipe]) -> dict[str, Any]:

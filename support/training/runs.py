@@ -38,7 +38,9 @@ from support.training.machine import Machine
 from support.training.settings import MAY_CHANGE, Recipe, written
 
 # What a kill in the middle of `files.atomic` leaves behind.
-LEFTOVER = re.compile(r"\.(checkpoint|best|log|config|results|curves|latest|seen|step-\d+)\.(pt|csv|json|png|npy)\.\d+\.tmp")
+LEFTOVER = re.compile(
+    r"\.(checkpoint|best|log|config|results|curves|latest|seen|step-\d+)\.(pt|csv|json|png|npy)\.\d+\.tmp"
+)
 VALIDATIONS = 20  # in a run, evenly spaced
 
 STOPS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
@@ -119,7 +121,9 @@ class Run:
             self.origin = Origin(images.fingerprint, checkpoints.read_seen(self.folder), state.get("init", ""))
             if self.origin.seen is None and not self.config.init:
                 self.origin = images
-            self.best = state.get("merit", max([self.best, *(row.get("val_fg_ari", self.best) for row in state["log"])]))
+            self.best = state.get(
+                "merit", max([self.best, *(row.get("val_fg_ari", self.best) for row in state["log"])])
+            )
             self.step, self.seconds, self.rows = state["step"], state["seconds"], state["log"]
             self.sums = {name: value.to(self.machine.device) for name, value in state["sums"].items()}
             for optimiser, saved in zip(optimisers, state["optimisers"], strict=False):
@@ -237,13 +241,18 @@ class Run:
 
     def validated(self, scores: dict[str, Any]) -> None:
         self.rows[-1] |= {f"val_{name}": value for name, value in scores.items() if isinstance(value, float)}
-        merit = -scores.get("loss", scores.get("mse")) if scores["fg_ari"] is None else scores["fg_ari"]
+        merit = -scores["loss" if "loss" in scores else "mse"] if scores["fg_ari"] is None else scores["fg_ari"]
         if merit > self.best and not scores["collapsed"]:
             self.best = merit
             write_checkpoint(self.folder / "best.pt", self.weights())
 
     def weights(self) -> dict[str, Any]:
-        about = {"step": self.step, "merit": self.best, "fingerprint": self.origin.fingerprint, "init": self.origin.init}
+        about = {
+            "step": self.step,
+            "merit": self.best,
+            "fingerprint": self.origin.fingerprint,
+            "init": self.origin.init,
+        }
         return about | {"model": checkpoints.weights_of(self.model)}
 
     def save(self, picture: Image.Image | None = None) -> None:

@@ -74,7 +74,10 @@ class Recipe(MachineSettings):
 
 def within_limits(size: int, slots: int = 1) -> None:
     refuse(
-        (not 0 < size <= LARGEST_SIZE, f"--size must be from 1 to {LARGEST_SIZE}: larger scenes would not fit in memory"),
+        (
+            not 0 < size <= LARGEST_SIZE,
+            f"--size must be from 1 to {LARGEST_SIZE}: larger scenes would not fit in memory",
+        ),
         (not 0 < slots <= MOST_SLOTS, f"--slots must be from 1 to {MOST_SLOTS}"),
     )
 

@@ -36,6 +36,10 @@ class FromRun(nn.Module, Generic[R, N]):
             self.changes.append(f"(scored with {slots} slots)")
         return self.to(choose_device(device)).requires_grad_(False).eval()
 
+    def read(self, images: Tensor, *, shared: bool = False) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Each script's own: masks, slots and errors. With `shared`, all images start from the same noise."""
+        raise NotImplementedError
+
     def prepared(self, images: Tensor) -> Tensor:
         """Images of any size as the network takes them: in [0, 1], at its size and on its device."""
         images = torch.as_tensor(images).to(next(self.parameters()).device)
