@@ -108,10 +108,34 @@ def test_segment_works_at_each_photos_own_size(script, trained, tmp_path):
     photos = [save(grey, tmp_path / "a/x.png"), save(grey.astype(np.uint16) * 257, tmp_path / "b/x.PNG")]
     command(script, "segment", trained / script, *photos, "--out", tmp_path)
     ids = [np.asarray(Image.open(tmp_path / f"x-{number}-ids.png")) for number in (1, 2)]
-    assert ids[0].shape == (30, 50) and ids[0].max() < 4 and np.array_equal(*ids)
-    assert Image.open(tmp_path / "x-1-overlay.png").size == (50, 30) and len(np.load(tmp_path / "x-2-slots.npy")) == 4
+    assert ids[0].shape == (30, 50) and ids[0][:, 10:40].max() < 4 and np.array_equal(*ids)
+    assert Image.open(tmp_path / "x-1-overlay.png").size == (50, 30)
+    assert len(np.load(tmp_path / "x-2-slots.npy")) == max(4, ids[0].max() + 1)
     photos[0].write_text("no image")
-    assert "x.png" in refusal(script, "segment", trained / script, photos[0], "--out", tmp_path)
+    assert "x.png" in refusal(script, "segment", trained / script, *photos, "--out", tmp_path / "rest")
+    assert [path.name for path in tmp_path.glob("rest/*-ids.png")] == ["x-2-ids.png"]
+
+
+def test_segment_gives_every_image_its_own_files(trained, tmp_path):
+    names = "a/x.png", "b/X.png", "c/x-1.png", "c/x-1.jpg", "c/more/x.png"
+    photos = [save(np.zeros((20, 20 + n), np.uint8), tmp_path / name) for n, name in enumerate(names)]
+    command("disa.py", "segment", trained / "disa.py", *photos[:2], tmp_path / "c", "--out", tmp_path / "out")
+    assert sorted(Image.open(path).width for path in tmp_path.glob("out/**/*-ids.png")) == [20, 21, 22, 23, 24]
+
+
+@pytest.mark.parametrize("tall", [False, True])
+def test_segment_finds_in_the_central_square_what_eval_scores_and_covers_the_rest(tmp_path, tall):
+    scenes, run = data.load("tetrominoes", "val").first(12), "pretrained/disa-tetrominoes"
+    images, true = (torch.cat([*x.split(4)], dim=-1) for x in (scenes.images, scenes.masks.long()))
+    true = true + (true > 0) * 3 * (torch.arange(105) // 35)  # three scenes side by side, with nine objects
+    images, true = (images.mT, true.mT) if tall else (images, true)
+    for n, image in enumerate(images):
+        save(image.permute(1, 2, 0).numpy(), tmp_path / f"wide/{n}.png")
+    command("disa.py", "segment", run, tmp_path / "wide", "--out", tmp_path)
+    ids = torch.tensor(np.stack([Image.open(tmp_path / f"{n}-ids.png") for n in range(4)]))
+    central = disa.load(run)(data.load("folder", "all", tmp_path / "wide", size=35).images).masks.argmax(dim=1)
+    assert sorted(ids.narrow(1 if tall else 2, 35, 35).tolist()) == sorted(central.tolist())
+    assert metrics.ari(true, ids, foreground=True).mean() > 0.8
 
 
 def test_tables_show_every_seed_and_merge_only_equal_recipes(trained, tmp_path):

@@ -195,7 +195,7 @@ def assert_each_has_its_own_mask(scenes):
         "ISIC_Training_Input/ISIC_{n}.jpg ISIC_Training_GroundTruth/ISIC_{n}_segmentation.png",
         "imagesTr/case_{n}_0000.png labelsTr/case_{n}.png",
         "01/t00{n}.tif 01_GT/SEG/man_seg00{n}.tif",
-        "Fotos é/{name}.png GT/{name}.PNG",
+        "Fotos_é/{name}.png GT/{name}.PNG",
     ],
 )
 def test_layouts(tmp_path, layout):
@@ -275,7 +275,7 @@ def test_a_mask_follows_its_turned_photo(tmp_path, drawn_on):
         (lambda path: path.unlink(), ""),
         (lambda path: path.write_bytes(path.read_bytes()[:60]), "003.png is cut off"),
         (lambda path: save(IDS, path), "003.png and its image have different proportions"),
-        (lambda path: save(photo(0).repeat(3, 0).repeat(4, 1), path), "003.png looks like a photograph"),
+        (lambda path: save(np.tile(photo(0), (3, 4, 1)), path), "003.png looks like a photograph"),
         (lambda path: np.save(path.rename(path.with_suffix(".npy")), np.array([None])), "003.npy"),
     ],
 )

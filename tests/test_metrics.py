@@ -117,3 +117,26 @@ def test_collapse_is_seen_without_labels(records, kind, collapsed):
     scenes.masks = None
     scores = metrics.score(lambda _: metrics.Reading(masks, None, None), scenes)
     assert scores["collapsed"] is collapsed and scores["fg_ari"] is None
+
+
+def scored(true, pred):
+    """The scores of a model that answers `pred`."""
+    true, masks = torch.as_tensor(true).byte(), torch.eye(4)[torch.as_tensor(pred)].movedim(-1, 1)
+    scenes = data.Scenes(torch.zeros(len(true), 3, *true.shape[1:]), true, {}, "ptr", "official", "val")
+    return metrics.score(lambda _: metrics.Reading(masks, None, None), scenes)
+
+
+def test_unlabelled_pixels_count_in_no_score():
+    scores = scored([[[0, 255], [1, 2]], [[255, 255], [255, 255]]], [[[3, 1], [1, 2]], [[0, 1], [2, 3]]])
+    assert [scores[name] for name in ("fg_ari", "ari", "miou", "mbo", "labelled_images")] == [100, 100, 100, 100, 1]
+
+
+def test_a_scene_without_objects_has_no_fg_ari():
+    scores = scored([[[1, 1], [2, 2]], [[0, 0], [0, 0]]], np.zeros((2, 2, 2), int))
+    assert (scores["fg_ari"], scores["empty_images"]) == (0, 1)
+
+
+def test_an_object_that_vanishes_on_the_coarse_grid_scores_zero():
+    true = [[[1, 1, 0, 0], [1, 1, 0, 2], [0, 0, 0, 0], [0, 0, 0, 0]]]
+    scores = scored(true, [[[1, 0], [0, 0]]])
+    assert (scores["miou"], scores["mbo"]) == (50, 50)

@@ -9,12 +9,13 @@ import shutil
 import signal
 import time
 
+import numpy as np
 import pytest
 import torch
 from filelock import FileLock
 from PIL import Image
 
-from helpers import ROOT, command, finished, refusal, start, write_tetrominoes
+from helpers import ROOT, command, finished, refusal, save, start, write_tetrominoes
 from support import UserError
 from support.datasets import cache
 from support.training import checkpoints, runs
@@ -212,6 +213,39 @@ def test_a_full_disk_keeps_the_old_checkpoint(run):
     assert (run / "checkpoint.pt").read_bytes() == before and not list(run.glob(".*.tmp"))
 
 
+@pytest.mark.parametrize("how", ["hang up", "closed pipe"])
+def test_a_run_that_loses_its_terminal_saves(records, tmp_path, how):
+    process = start(*flags("disa.py", records, tmp_path, 100_000))
+    while "step/s" not in process.stderr.buffer.read1().decode():
+        assert process.poll() is None
+    process.send_signal(signal.SIGHUP) if how == "hang up" else process.stderr.close()
+    assert process.wait(timeout=200) == 128 + (signal.SIGHUP if how == "hang up" else signal.SIGPIPE)
+    assert checkpoint(tmp_path)["step"] > 0 and checkpoint(tmp_path)["optimisers"]
+
+
+@both
+def test_the_best_weights_are_those_of_least_loss_without_masks_and_never_collapsed(script, tmp_path, monkeypatch):
+    def scripted(run, scores):
+        assert scores["fg_ari"] is None and scores[name := "loss" if script == "l2c.py" else "mse"] > 0
+        validated(run, scores | {name: [0.5, 0.2, 0.1, 9.0][run.step - 1], "collapsed": run.step == 3})
+
+    validated = runs.Run.validated
+    monkeypatch.setattr(runs.Run, "validated", scripted)
+    monkeypatch.setattr(runs.Run, "time_to_validate", lambda *_, **__: True)
+    for n in range(4):
+        save(np.full((16, 16, 3), 60 * n, np.uint8), tmp_path / f"images/{n}.png")
+    command(*flags(script, tmp_path / "images", tmp_path / "run", 4), "--dataset", "folder")
+    assert torch.load(tmp_path / "run/best.pt")["step"] == 2
+
+
+def test_best_weights_alone_keep_their_folder(records, tmp_path):
+    run = shutil.copytree(ROOT / "pretrained/disa-tetrominoes", tmp_path / "run")
+    for name in "checkpoint.pt", "results.json":
+        (run / name).unlink()
+    before = (run / "best.pt").read_bytes()
+    assert "holds a run with" in refusal(*flags("disa.py", records, run)) and (run / "best.pt").read_bytes() == before
+
+
 def test_two_runs_cannot_share_a_folder(run, records):
     with FileLock(run / ".lock"):
         assert "another process is training" in refusal(*flags("disa.py", records, run))
@@ -257,6 +291,8 @@ def test_an_l2c_run_of_format_1_goes_on_with_the_flags_that_the_refusal_names(re
         ("disa.py --dataset tetrominoes --lr nan", "--lr"),
         ("disa.py --dataset tetrominoes --data nowhere", "nowhere does not exist"),
         ("disa.py --dataset tetrominoes --split tset", "no split 'tset'"),
+        ("disa.py --dataset tetrominoes --size 100000", "--size must be from 1 to 1024"),
+        ("l2c.py segment pretrained/l2c-textured a.png --slots 300", "--slots must be from 1 to 255"),
         ("disa.py eval nowhere", "not a run folder"),
         ("l2c.py --dataset textured --batch-size 3", "even"),
         ("l2c.py --dataset textured --model lsd --prior 1", "no surrogate"),

@@ -14,8 +14,8 @@ from support import UserError
 
 Words = tuple[str, ...]
 MASK = re.compile(
-    r"(?!un)[a-z]*(mask|label|annotation|segmentation|truth|trimap|instance)(?!l?ed)[a-z]*"
-    r"|ann(ot?)?s?|seg(m|s|maps?)?|gts?|inst|mattes?|targets?"
+    r"(?!un)[a-z]*(mask|label|annot|segmentation|truth|trimap|instance)(?!l?ed)[a-z]*"
+    r"|anno?s?|seg(m|s|maps?)?|gts?|inst|mattes?|targets?"
 )
 IMAGE = re.compile(r"[a-z]*(image|img)[a-z]*|leftimg8bit|rgba?|photos?|pictures?|frames?|inputs?|raw")
 OTHER_MAP = re.compile(r"depths?|disparity|albedo|normals|flow")
@@ -75,9 +75,12 @@ def owners(masks: Iterable[str], images: Iterable[str]) -> dict[str, tuple[str, 
         folders, own = parts(name)
         return () if core(own) in map(core, folders) else core(own)  # as in `scene7/images/scene7.png`
 
+    # A last word that every image has, such as the channel in `case_7_0000`, is no part of a scene's name.
+    suffixed = {*images} if len({stem(image)[-1:] for image in images}) == 1 < len(images) else set()
     rules: list[Callable[[str], tuple[Words, Words]]] = [
         lambda name: (place(name), stem(name)),
         lambda name: ((), core(parts(name)[1]) or (name,)),
+        lambda name: (place(name), stem(name)[: -1 if name in suffixed else None] or (name,)),
         lambda name: (place(name), tuple(filter(str.isdigit, stem(name))) or (name,)),
         lambda name: (place(name), () if name.endswith(".npy") else (name,)),  # the arrays of one .npz file
     ]
