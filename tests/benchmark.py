@@ -106,19 +106,18 @@ def commands(root, _):
     write_tetrominoes(root / "200.tfrecords", 200)
     (root / "small.png").write_bytes(photo(64, 64, "PNG"))
     (root / "large.jpg").write_bytes(photo(4000, 3000, "JPEG"))
-    hundred = sorted(folder(root, 100).iterdir())
     disa, l2c = "pretrained/disa-tetrominoes", "pretrained/l2c-textured"
     heading("Command", "Input", "Seconds", "Peak memory, MB")
     for script, command, rest, what in [
         (None, "import torch", [], ""),
-        *[(script, "--help", [], "") for script in ("disa", "l2c", "extras.slate", "extras.stable_l2c")],
         ("disa", "edit", [disa], "4 scenes"),
         ("disa", "edit", [disa, "--scenes", *range(40)], "40 scenes"),
         ("l2c", "compose", [l2c], "2 scenes"),
+        ("l2c", "judge", [l2c], "2 scenes"),
         ("disa", "segment", [disa, "small.png"], "64 x 64"),
         ("l2c", "segment", [l2c, "small.png"], "64 x 64"),
         ("disa", "segment", [disa, "large.jpg"], "4000 x 3000"),
-        ("disa", "segment", [disa, *hundred], "100 photos of 1280 x 720"),
+        ("disa", "segment", [disa, folder(root, 100)], "100 photos of 1280 x 720"),
         ("disa", "eval", [disa, "--data", "200.tfrecords", "--split", "all"], "200 scenes"),
         ("disa", "eval", [disa], "2,000 scenes"),
         ("l2c", "eval", [l2c, "--dataset", "tetrominoes", "--data", "200.tfrecords", "--split", "all"], "200 scenes"),

@@ -126,9 +126,8 @@ def test_segment_gives_every_image_its_own_files(trained, tmp_path):
 @pytest.mark.parametrize("tall", [False, True])
 def test_segment_finds_in_the_central_square_what_eval_scores_and_covers_the_rest(tmp_path, tall):
     scenes, run = data.load("tetrominoes", "val").first(12), "pretrained/disa-tetrominoes"
-    images, true = (torch.cat([*x.split(4)], dim=-1) for x in (scenes.images, scenes.masks.long()))
-    true = true + (true > 0) * 3 * (torch.arange(105) // 35)  # three scenes side by side, with nine objects
-    images, true = (images.mT, true.mT) if tall else (images, true)
+    true = scenes.masks + (scenes.masks > 0) * 3 * (torch.arange(12) // 4)[:, None, None]
+    images, true = (torch.cat(x.split(4), dim=-2 if tall else -1) for x in (scenes.images, true))  # nine objects each
     for n, image in enumerate(images):
         save(image.permute(1, 2, 0).numpy(), tmp_path / f"wide/{n}.png")
     command("disa.py", "segment", run, tmp_path / "wide", "--out", tmp_path)

@@ -161,7 +161,7 @@ def test_both_scripts_step_and_score_on(name, tmp_path):
         )
         results = json.loads((tmp_path / script / "results.json").read_text())
         assert (results["dataset"], results["step"]) == (name, 1) and 0 < results["mse"] < 10
-        assert (results["fg_ari"] is None) == (name in ("bdd100k", "ptr"))  # PTR's test images have no masks
+        assert (results["fg_ari"] is None) == (name == "bdd100k")
 
 
 @pytest.fixture
@@ -203,15 +203,26 @@ def test_clevrtex_in_any_packaging(tmp_path, small_clevrtex, form):
     )
 
 
-@pytest.mark.parametrize(
-    "missing, cause",
-    [("7.png", "lacks 1 of the 8 scenes .* number 7"), ("7_flat.png", "masks of 1 scenes.*007"), ("7.json", "007")],
-)
-def test_a_missing_file_never_shifts_a_split(tmp_path, small_clevrtex, missing, cause):
-    (fake.clevrtex(tmp_path, range(10)) / f"clevrtex_full/0/CLEVRTEX_full_00000{missing}").unlink()
+def test_a_missing_file_never_shifts_a_split(tmp_path, small_clevrtex):
+    (fake.clevrtex(tmp_path, range(10)) / "clevrtex_full/0/CLEVRTEX_full_000007.png").unlink()
     assert numbers(data.load("clevrtex", "val", tmp_path)) == [1]
-    with pytest.raises(UserError, match=cause):
+    with pytest.raises(UserError, match="lacks 1 of the 8 scenes .* number 7"):
         data.load("clevrtex", "train", tmp_path)
+
+
+@pytest.mark.parametrize("name, label", [("clevrtex", "*3_flat.png"), ("ptr", "*train_000003.json")])
+def test_a_broken_label_is_named_and_blocks_nothing(tmp_path, capsys, name, label):
+    (file := next(fake.BUILDERS[name](tmp_path).rglob(label))).write_text("{")
+    scenes = data.load(name, "train" if name == "ptr" else "all", tmp_path)
+    assert numbers(scenes.only((scenes.masks == 255).all(dim=(1, 2)))) == [3] and file.name in capsys.readouterr().err
+
+
+def test_msn_and_ptr_take_the_id_at_the_corner_of_each_cell(tmp_path):
+    for name, height, width in ("msn", 240, 320), ("ptr", 600, 800):
+        square = torch.from_numpy(fake.boxes(height, width)[1][:, (width - height) // 2 :][:, :height])
+        read = data.load(name, "val", fake.BUILDERS[name](tmp_path / name), size=33).masks
+        corners, centres = (F.interpolate(square[None, None], 33, mode=m)[0] for m in ("nearest", "nearest-exact"))
+        assert torch.equal(read, corners) and not torch.equal(read, centres)
 
 
 def test_too_few_records_for_a_split(records):

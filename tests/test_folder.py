@@ -207,6 +207,7 @@ def test_layouts(tmp_path, layout):
     "layout, named, choice",
     [
         ("a/{n}.png masks_new/{n}.png masks_old/{n}.png", "masks_new/0.png and masks_old/0.png", "masks_new/"),
+        ("a/{n}.png masks/{n}.png old_masks/{n}.png", "masks/0.png and old_masks/0.png", "masks/"),
         ("Bilder/{n}.png Umrisse/{n}.png", "Umrisse/0.png may be an image, or the mask of Bilder/0.png", "Umrisse/"),
     ],
 )
@@ -215,6 +216,13 @@ def test_two_readings_are_named_and_a_flag_settles_them(tmp_path, layout, named,
         load(lay_out(tmp_path, layout))
     assert_each_has_its_own_mask(load(tmp_path, masks=choice))
     assert len(load(tmp_path, masks="none")) == 3 * len(layout.split())
+
+
+def test_a_second_copy_of_the_images_does_not_part_them_from_their_masks(tmp_path):
+    shutil.copytree(
+        lay_out(tmp_path, "images/pug_{n}.png labels/all/pug_{n}.png") / "images", tmp_path / "labels/images"
+    )
+    assert_each_has_its_own_mask(load(tmp_path))
 
 
 def test_masks_may_lie_elsewhere(tmp_path):

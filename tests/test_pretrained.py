@@ -7,6 +7,7 @@ import subprocess
 import sys
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,7 @@ import disa
 import l2c
 import metrics
 from helpers import ROOT, command, save
+from test_reading import tiles
 
 SHIPPED = {"disa-tetrominoes": disa, "disa-multi-dsprites": disa, "l2c-textured": l2c}
 
@@ -178,3 +180,12 @@ def test_an_installed_package_runs_beside_the_users_own_data_folder(records, tmp
     assert metrics.ari(scenes.masks[:1], ids.view(1, 35, 35)) > 0.95
     assert "compose.png" in installed("l2c", "compose", "pretrained/l2c-textured")
     assert "--codes" in installed("extras.slate", "--help")
+
+
+def test_the_judge_draws_each_mixture_with_its_pull(tmp_path):
+    command("l2c.py", "judge", "pretrained/l2c-textured", "--out", tmp_path)
+    composite, noised, repair, pull = tiles(tmp_path / "judge.png", 96)[:, -4:].swapaxes(0, 1)
+    scene = data.load("textured", "test").images[0].permute(1, 2, 0).numpy() / 255
+    assert len(composite) == 4 and np.square(composite[0, ::3, ::3] - scene).mean() < 0.02
+    assert np.square(repair - composite).mean() < 0.5 * np.square(noised - composite).mean()
+    np.testing.assert_allclose(pull, np.clip(0.5 + 3 * (repair - composite), 0, 1), atol=0.02)

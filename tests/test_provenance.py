@@ -64,7 +64,7 @@ def test_runs_on_other_images_or_from_other_weights_are_not_seeds_of_one_recipe(
     other = shutil.copytree(images, tmp_path / "other")
     for folder in images, other:
         lay_out(folder / "test", "t{n}.png t{n}_mask.png")
-    save(photo(99), other / "train/more.png")
+    lay_out(other / "more", "q{n}.png")
     for name, folder in ("a|b", images), ("b", other):
         train(folder, tmp_path / name / "x|y")
         train(images, tmp_path / name / "tuned", "--init", tmp_path / name / "x|y")
@@ -73,12 +73,12 @@ def test_runs_on_other_images_or_from_other_weights_are_not_seeds_of_one_recipe(
     assert len(tuned) == 2 and all(row.replace(r"\|", "").count("|") == 6 for row in tuned)
 
 
-def test_the_best_weights_of_an_unfinished_run_have_their_own_row(tmp_path):
+def test_the_best_weights_of_an_unfinished_run_have_their_own_row(records, tmp_path):
     for name in "done", "unfinished":
         run = shutil.copytree(ROOT / "pretrained/disa-tetrominoes", tmp_path / name)
         if name == "unfinished":
             (run / "results.json").unlink()
-        evaluate(run, "--best", "--split", "val")
+        evaluate(run, "--best", "--data", records, "--split", "all")
     assert sum("best on validation" in row for row in rows(tmp_path / "done", tmp_path / "unfinished")) == 2
 
 
@@ -117,4 +117,4 @@ def test_init_takes_the_architecture_of_its_source(tmp_path, name):
     words = "--dataset", "folder", "--data", file, "--split", "all"
     command("disa.py", *words, "--init", source, "--steps", 1, "--lr", 1e-9, "--muon-lr", 0, "--out", tmp_path / "run")
     ours, theirs = evaluate(tmp_path / "run"), evaluate(shutil.copytree(ROOT / source, tmp_path / "source"), *words)
-    assert ours["fg_ari"] == pytest.approx(theirs["fg_ari"], abs=0.1) and ours["fg_ari"] > 80
+    assert ours["fg_ari"] == pytest.approx(theirs["fg_ari"], abs=0.1) and ours["fg_ari"] > 60

@@ -216,7 +216,7 @@ def test_a_full_disk_keeps_the_old_checkpoint(run):
 @pytest.mark.parametrize("how", ["hang up", "closed pipe"])
 def test_a_run_that_loses_its_terminal_saves(records, tmp_path, how):
     process = start(*flags("disa.py", records, tmp_path, 100_000))
-    while "step/s" not in process.stderr.buffer.read1().decode():
+    while ("step/s" if how == "hang up" else "with masks") not in process.stderr.buffer.read1().decode():
         assert process.poll() is None
     process.send_signal(signal.SIGHUP) if how == "hang up" else process.stderr.close()
     assert process.wait(timeout=200) == 128 + (signal.SIGHUP if how == "hang up" else signal.SIGPIPE)

@@ -47,6 +47,15 @@ def is_array(name: str) -> bool:
     return name.lower().endswith(".npy")
 
 
+def copies(paths: list[Path], photos: set[str]) -> set[str]:
+    """Of equal files with one name in one split, all but the one with the shortest path."""
+    groups: dict[tuple[str, str, bytes], list[str]] = {}
+    for member in (member for member in files(paths) if member.name in photos) if photos else []:
+        key = names.named_split(member.name), names.parts(member.name)[1], hashlib.sha256(member.read()).digest()
+        groups.setdefault(key, []).append(member.name)
+    return {name for group in groups.values() for name in sorted(group, key=lambda name: (len(name), name))[1:]}
+
+
 class Plan(NamedTuple):
     photos: set[str]
     doubtful: set[str]  # photos that are named like masks, though no image fits them
@@ -74,8 +83,7 @@ def plan(paths: list[Path], choice: str) -> Plan:
     if choice == "none":
         like_masks, maps, candidates = set(), set(), set()
     elif choice:
-        text = "--masks/" if paths[1:] else choice.lower().replace("\\", "/")
-        if not (candidates := {name for name in [*pictures, *entries] if text in name.lower()}):
+        if not (candidates := names.selected("--masks/" if paths[1:] else choice, [*pictures, *entries])):
             raise UserError(
                 f"--masks {choice} names no masks: it is no folder of them, and part of no path in {paths[0]}"
             )
@@ -85,6 +93,9 @@ def plan(paths: list[Path], choice: str) -> Plan:
     called = {name for name in photos if any(names.says(names.IMAGE, part) for part in name[:-4].split("/"))}
     photos = {name for name in photos if not is_array(name)} or called or photos
     photos -= names.owners(maps & photos, photos - maps).keys()
+    # A mask cannot choose between two images of its name, unless they are copies of one file.
+    waiting = {names.parts(name)[1] for name in candidates - names.owners(candidates, photos).keys()}
+    photos -= (copied := copies(paths, {name for name in photos if names.parts(name)[1] in waiting}))
     paired = names.pair(candidates, photos, chosen=bool(choice))
     used = {mask for own in paired.values() for mask in own}
     rivals = names.owners(like_masks | candidates, photos).keys()
@@ -98,7 +109,7 @@ def plan(paths: list[Path], choice: str) -> Plan:
     for name in sorted({*found, *entries} - photos - doubtful - used):
         kind = f"{PurePosixPath(name).suffix.lower() or 'other'} files"
         reason = "further masks" if name in rivals else "masks that fit no one image" if name in candidates else kind
-        left_out.setdefault(reason, []).append(name)
+        left_out.setdefault("copies" if name in copied else reason, []).append(name)
     return Plan(photos | doubtful, doubtful, labels, left_out, faults)
 
 

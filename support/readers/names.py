@@ -100,10 +100,16 @@ def owners(masks: Iterable[str], images: Iterable[str]) -> dict[str, tuple[str, 
     return best
 
 
+def selected(text: str, names: list[str]) -> set[str]:
+    """What `--masks TEXT` picks: the paths in which a folder or file begins so, or else those that have it anywhere."""
+    text = text.lower().replace("\\", "/").removeprefix("./")
+    return {n for n in names if f"/{text}" in f"/{n.lower()}"} or {n for n in names if text in n.lower()}
+
+
 def only_in(name: str, other: str) -> str:
     """A value for --masks that selects this file and not the other."""
-    pieces = [*(f"{folder}/" for folder in parts(name)[0]), *re.findall(r"[_.-]?[^\W\d_]+", name), name]
-    return next(piece for piece in pieces if piece == name or piece.lower() not in other.lower())
+    pieces = [*(f"{folder}/" for folder in parts(name)[0]), *re.findall(r"[_.-]?[^\W\d_]+", name)]
+    return next((piece for piece in pieces if selected(piece, [name, other]) == {name}), name)
 
 
 def pair(masks: Iterable[str], images: Iterable[str], chosen: bool) -> dict[str, list[str]]:
