@@ -225,6 +225,12 @@ def test_a_second_copy_of_the_images_does_not_part_them_from_their_masks(tmp_pat
     assert_each_has_its_own_mask(load(tmp_path))
 
 
+def test_masks_alone_are_not_taken_for_images(tmp_path):
+    shutil.rmtree(lay_out(tmp_path, "JPEGImages/{n}.jpg Annotations/{n}.png") / "JPEGImages")
+    with pytest.raises(UserError, match="masks without their images"):
+        load(tmp_path)
+
+
 def test_masks_may_lie_elsewhere(tmp_path):
     lay_out(tmp_path, "one/{n}.png two/{n}.png")
     assert_each_has_its_own_mask(load(tmp_path / "one", masks=str(tmp_path / "two")))

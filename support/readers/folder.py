@@ -89,9 +89,9 @@ def plan(paths: list[Path], choice: str) -> Plan:
             )
 
     photos = {name for name in pictures if name not in like_masks and name not in candidates}
-    # Arrays are images only where there are no image files, and then those that are called so come first.
+    # Beside image files, an array must be named as an image. Without them, its folder's name will do, or else any.
     called = {name for name in photos if any(names.says(names.IMAGE, part) for part in name[:-4].split("/"))}
-    photos = {name for name in photos if not is_array(name)} or called or photos
+    photos = {n for n in photos if not is_array(n) or names.says(names.IMAGE, names.parts(n)[1])} or called or photos
     photos -= names.owners(maps & photos, photos - maps).keys()
     # A mask cannot choose between two images of its name, unless they are copies of one file.
     waiting = {names.parts(name)[1] for name in candidates - names.owners(candidates, photos).keys()}
@@ -193,8 +193,15 @@ def decode(member: Member, labels: list[Label], size: int, content: bytes) -> De
     return Decoded(member.name, scenes, looks)
 
 
-def refuse_unnamed_masks(looks: dict[str, int]) -> None:
+def refuse_unnamed_masks(looks: dict[str, int], labelled: bool) -> None:
     """Flat pictures that have the names of other pictures are probably their masks, whatever they are called."""
+    if not labelled and 2 * sum(look > PHOTO and names.says(names.MASK, name) for name, look in looks.items()) > len(
+        looks
+    ):
+        raise UserError(
+            f"files such as {min(looks)} may be images, or masks without their images: "
+            "give --data the folder that holds both, or --masks none if all are images"
+        )
     for least in FLAT_GREY, FLAT:
         flat = {name for name, look in looks.items() if look >= least and not re.search(r"(?i)\.jpe?g$", name)}
         twins = names.owners(flat, looks.keys() - flat) if 0 < len(flat) < len(looks) else {}
@@ -243,7 +250,7 @@ def read(paths: list[Path], size: int, masks: str = "", hold_out: str = "name") 
                 )
             yield scene(key, **arrays)
     if not masks:
-        refuse_unnamed_masks(looks)
+        refuse_unnamed_masks(looks, bool(labels))
 
     counts = [f"{reason} ({len(own):,}, such as {min(own)})" for reason, own in left_out.items()]
     remarks = [f"left out: {', '.join(counts)}"] * bool(counts)
