@@ -8,8 +8,10 @@ import io
 import re
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
+from os.path import commonprefix
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -258,6 +260,11 @@ def read(paths: list[Path], size: int, masks: str = "", hold_out: str = "name") 
         kinds = "PNG, JPEG, BMP, GIF, TIFF, WebP or PPM files, or arrays in .npy or .npz"
         raise UserError(
             "; ".join([f"{paths[0]} holds no images in a format that is read here: export {kinds}", *remarks])
+        )
+    shared = len(commonprefix([names.parts(name)[0] for name in looks]))
+    if 1 < len(places := Counter("/".join(names.parts(name)[0][: shared + 1]) or "." for name in looks)) <= 6:
+        remarks.append(
+            "image files are in " + ", ".join(f"{place}/ ({count:,})" for place, count in sorted(places.items()))
         )
     if example:
         remarks.append(f"masks come from files like {example}")
