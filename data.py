@@ -252,6 +252,11 @@ def for_training(config: Recipe) -> list[Scenes]:
     return [scenes, validation.labelled(512), test]
 
 
+def advise_on_photos(config: Recipe) -> None:
+    if config.dataset == "folder":
+        note("this model learns from pixels alone; for real photos, `python -m extras.photos` takes the same --data")
+
+
 def for_run(config: Recipe, args: Namespace, split: str | None = None) -> Scenes:
     """The scenes that a trained run was scored on, unless the command names others."""
     name = args.dataset or config.dataset

@@ -332,6 +332,7 @@ def train(c: Config) -> None:
     machine = Machine(c)   # the device, the precision, and this process's pieces of each batch
     run = Run(c, machine)  # the folder: log, pictures and checkpoints
     scenes, validation, test = data.for_training(c)
+    data.advise_on_photos(c)
     batches = data.Batches([scenes.images], c.batch_size, c.seed, machine)  # step -> [uint8 (B, 3, H, W)]
     torch.manual_seed(c.seed)
     model, device, dtype = machine.place(build(c)), machine.device, machine.dtype
@@ -370,6 +371,7 @@ def train(c: Config) -> None:
             run.save(trained.picture(validation.images[:6]))
     if run.writes:
         run.finish(trained.score(test))
+        metrics.check_memorising(trained.loss, scenes.images, validation.images)
 
 
 # ------------------------------------------------------------------------------------------------
@@ -397,6 +399,11 @@ class Trained(FromRun[Config, Model]):
         drawing = self.network.decode(slots := self.encode(images, shared))
         error = (drawing.image - self.prepared(images).flatten(2).mT).square().mean(dim=(1, 2))  # (B,)
         return metrics.Reading(drawing.masks.unflatten(2, (self.config.size, -1)), slots.vectors, error)
+
+    @torch.no_grad()
+    def loss(self, images: Tensor) -> float:
+        """The median error, as a few misread scenes would make most of a mean."""
+        return torch.cat([torch.as_tensor(self.read(x).error) for x in images.split(8)]).median().item()
 
     def score(self, scenes: data.Scenes) -> dict[str, Any]:
         n = 10 if self.config.model == "sa" or not self.config.learn_frames else 1  # D.1, for models that sample

@@ -54,6 +54,7 @@ class SlotEncoder(nn.Module):
     """E_theta: a backbone, a position embedding, and Slot Attention as in slot_attention.py."""
 
     points: Tensor
+    code: PositionEmbedding | None
 
     def __init__(self, backbone: nn.Module, channels: int, side: int, dim: int, iterations: int,
                  implicit: bool, summary: FourierSummary | None = None) -> None:
@@ -68,7 +69,7 @@ class SlotEncoder(nn.Module):
 
     def forward(self, image: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         features = as_tokens(self.backbone(image.to(memory_format=torch.channels_last)))  # (B, N, C)
-        features = self.mlp(features + self.code(self.points).to(features.dtype))
+        features = self.mlp(features + self.code(self.points).to(features.dtype) if self.code else features)
         # Eq. 2: A = softmax over slots of k(z) q(S)^T / sqrt(D).  Eq. 3: S <- GRU(S, mean of v(z) under A).
         slots, attention = self.attention(features, noise)                  # (B, K, D), (B, K, N)
         return self.summary(slots, attention, image) if self.summary else slots, attention
@@ -152,7 +153,7 @@ class ComputeLosses(nn.Module):
 
         # Eq. 1: L_AE = d(x, D(E(x))). This is the auto-encoding path, through both decoders.
         slots, attention = model.encoder(batch.image, batch.slot_noise)     # (B, K, D), (B, K, N)
-        diffusion = model.diffusion.loss(batch.latents, batch.t, batch.noise, slots)  # Eq. 4
+        diffusion = model.diffusion.loss(batch.latents, batch.t, batch.noise, slots) if c.diffusion else 0  # Eq. 4
         if model.surrogate is None:
             return Losses(diffusion)
         # Eq. 7: L_Recon = |D_psi(S) - x|^2, where x is the image's latents.
@@ -259,7 +260,7 @@ class Config(Recipe):
     cooldown: int = 0           # The learning rate falls to 0 over this many last steps.
     clip: float = 5.0           # The gradient's norm is clipped to this.
 
-    durations = "warmup", "cooldown", "waves_start", "compose_start"
+    durations: ClassVar[tuple[str, ...]] = "warmup", "cooldown", "waves_start", "compose_start"
     architecture: ClassVar[tuple[str, ...]] = (
         "dim", "iterations", "backbone", "backbone_width", "features", "stride", "space", "denoiser", "denoiser_width",
         "predict", "width", "depth", "heads", "expansion", "gated", "smooth_places", "waves")
@@ -304,6 +305,7 @@ def configure(given: dict[str, Any]) -> Config:
            (c.denoiser == "unet" and side % 8, f"--size must be a multiple of {8 * cell} for this model"),
            (c.denoiser_width % multiple, f"--denoiser-width must be a multiple of {multiple}"),
            (c.model == "lsd" and (c.recon or c.prior or c.reg), "lsd has no surrogate for --recon, --prior or --reg"),
+           (c.model == "lsd" and not c.diffusion, "--diffusion 0 leaves lsd without a loss"),
            (c.model == "l2c" and not c.recon, "--recon 0 leaves the surrogate untrained; did you mean --model lsd?"))
     data.enough_slots(c, given)
     return c
@@ -522,12 +524,14 @@ def train(c: Config) -> None:
     machine = Machine(c)   # the device, the precision, and this process's pieces of each batch
     run = Run(c, machine)  # the folder: log, pictures and checkpoints
     scenes, validation, test = data.for_training(c)
+    data.advise_on_photos(c)
     batches, codec = training_data(c, scenes, machine), load_codec(c.space, c.vae, machine.device)
     torch.manual_seed(c.seed)
     model, device, dtype = machine.place(build(c)), machine.device, machine.dtype
     optimiser = adam(model, c.lr, c.beta2, c.muon_lr, dtype=dtype)
     scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)  # bf16 has fp32's range, and needs none
-    compute = machine.prepare(ComputeLosses(c, model, codec), draw_batch(c, *batches(1)))  # torch.compile and DDP
+    # This adds torch.compile and DDP, which must be told if the denoiser gets no gradient.
+    compute = machine.prepare(ComputeLosses(c, model, codec), draw_batch(c, *batches(1)), not c.diffusion)
     origin = run.restore(model, [optimiser], scaler, scenes.origin)  # from the folder's checkpoint, if it has one
     trained = Trained(c, preset(c.choices()), model, origin)
 
@@ -554,6 +558,7 @@ def train(c: Config) -> None:
             save(trained, run, validation)
     if run.writes:
         run.finish(trained.eval().score(test))
+        metrics.check_memorising(trained.loss, scenes.images, validation.images)
 
 
 def save(model: Trained, run: Run, validation: data.Scenes) -> None:

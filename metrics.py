@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from data import UNLABELLED, Scenes, seen_in_training
-from support import UserError
+from support import UserError, note
 from support.interface import cli, reports
 from support.training import checkpoints
 from support.training.trained import FromRun, resized
@@ -185,6 +185,17 @@ def score(read: Reader, scenes: Scenes, repeats: int = 1) -> dict[str, Any]:
     labelled, with_objects = (sum(map(len, values[name])) // repeats for name in ("ari", "fg_ari"))
     return scores | {"collapsed": scores["confidence"] < 10 or (scores["sameness"] or 0) > 75,
                      "labelled_images": labelled, "empty_images": labelled - with_objects}
+
+
+def check_memorising(loss: Callable[[Tensor], float], training: Tensor, held_out: Tensor) -> None:
+    """Say so if a model draws its training images far better than new ones."""
+    losses = []
+    for images in training, held_out:
+        torch.manual_seed(0)
+        losses.append(loss(images[:: -(-len(images) // 32)]))
+    if losses[1] > 2 * losses[0]:
+        note(f"the model has partly memorised its {len(training):,} training images: its loss is {losses[0]:.2g} on "
+             f"them, but {losses[1]:.2g} on held-out ones")
 
 
 def describe(run: FromRun, scenes: Scenes, mask: str) -> dict[str, Any]:

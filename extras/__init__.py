@@ -1,4 +1,4 @@
-"""The rest of Learning to Compose: its SLATE+ baseline, and its variant for real photos."""
+"""The rest of Learning to Compose: its SLATE+ baseline, and its variants for real photos."""
 
 import sys
 from pathlib import Path

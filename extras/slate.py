@@ -26,6 +26,7 @@ from torch import Tensor, nn
 
 import data
 import l2c
+import metrics
 from diffusion_decoder import Attention, Transformer, TransformerBlock, as_image, as_tokens
 from slot_attention import float32
 from support.interface import cli
@@ -189,6 +190,7 @@ def train(c: Config) -> None:
             l2c.save(trained, run, validation)
     if run.writes:
         run.finish(trained.eval().score(test))
+        metrics.check_memorising(trained.loss, scenes.images, validation.images)
 
 
 def load(run: str | Path, *, best: bool = False, slots: int | None = None, device: str = "cpu") -> l2c.Trained:

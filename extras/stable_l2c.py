@@ -28,6 +28,7 @@ from torch import Tensor, nn
 
 import data
 import l2c
+import metrics
 from diffusion_decoder import LEVELS, Diffusion, as_image
 from support import UserError
 from support.interface import cli
@@ -35,6 +36,15 @@ from support.training import Machine, Run, adam, inherited, learned, read_config
 
 # ------------------------------------------------------------------------------------------------
 # The two published models. Their frozen weights stay out of checkpoints, and neither has dropout.
+
+
+def require(*packages: str) -> None:
+    refuse((not all(map(find_spec, packages)), f"this script needs more packages: pip install {' '.join(packages)}"))
+
+
+def located(name: str) -> str:
+    """A name on the hub, or a folder's whole path, so that a run finds it from any working folder."""
+    return str(folder.resolve()) if (folder := Path(name).expanduser()).is_dir() else name
 
 
 def published(kind: Any, name: str, flag: str, **options: Any) -> Any:
@@ -65,11 +75,12 @@ class Dino(nn.Module):
         self.register_buffer("mean", torch.tensor([0.485, 0.456, 0.406])[:, None, None], persistent=False)
         self.register_buffer("deviation", torch.tensor([0.229, 0.224, 0.225])[:, None, None], persistent=False)
 
-    def forward(self, image: Tensor) -> Tensor:
+    def forward(self, image: Tensor, side: int = 0) -> Tensor:
         """Images (B, 3, H, W) in [-1, 1] are resized so that there are side x side patches."""
-        image = F.interpolate((image + 1) / 2, self.side * self.vit.config.patch_size, mode="bilinear", antialias=True)
+        side = side or self.side
+        image = F.interpolate((image + 1) / 2, side * self.vit.config.patch_size, mode="bilinear", antialias=True)
         tokens = self.vit((image - self.mean) / self.deviation).last_hidden_state  # (B, 1 + side^2, C)
-        return as_image(tokens[:, 1:], self.side)  # the first token stands for the whole image
+        return as_image(tokens[:, 1:], side)  # the first token stands for the whole image
 
 
 class StableDenoiser(nn.Module):
@@ -140,8 +151,7 @@ QUICK = dict(dino="facebook/dinov2-small", size=128, dim=192, width=128, depth=2
 
 
 def preset(given: dict[str, Any]) -> Config:
-    if not (find_spec("transformers") and find_spec("diffusers")):
-        raise UserError("this script needs two more packages: pip install transformers diffusers")
+    require("transformers", "diffusers")
     c = data.basics({"model": "stable-l2c"} | given)
     c |= QUICK if c["preset"] == "quick" else {"size": 256}
     if c["model"] == "stable-lsd":  # B.7's baseline has as many steps as phases 1 and 3 together
@@ -153,9 +163,7 @@ def preset(given: dict[str, Any]) -> Config:
 def configure(given: dict[str, Any]) -> Config:
     given = inherited(given, Config)
     c = preset(given).with_flags(given)
-    for name in "dino", "stable_diffusion":  # so that the run finds a folder from any working folder
-        if (folder := Path(getattr(c, name)).expanduser()).is_dir():
-            setattr(c, name, str(folder.resolve()))
+    c.dino, c.stable_diffusion = located(c.dino), located(c.stable_diffusion)
     l2c.check(c)
     refuse(
         (c.batch_size % 2, "--batch-size must be even, as images come in pairs"),
@@ -234,6 +242,7 @@ def train(c: Config) -> None:
             l2c.save(trained, run, validation)
     if run.writes:
         run.finish(trained.eval().score(test))
+        metrics.check_memorising(trained.loss, scenes.images, validation.images)
 
 
 def load(run: str | Path, *, best: bool = False, slots: int | None = None, device: str = "cpu") -> l2c.Trained:

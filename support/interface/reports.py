@@ -26,7 +26,9 @@ def scenes_of(results: dict[str, Any]) -> str:
     return text + f", not held out: it was trained on {seen:,} of them" * results["seen_in_training"]
 
 
-def show(results: dict[str, Any]) -> None:
+def show(results: dict[str, Any], as_json: bool = False) -> None:
+    if as_json:
+        return print(json.dumps(results, indent=2))
     print(f"{results['model']} at step {results['step']:,} on {scenes_of(results)}")
     if "probes" in results:
         for name, scores in results["probes"].items():
@@ -63,10 +65,7 @@ def publish(args: argparse.Namespace, results: dict[str, Any]) -> None:
         write_json(path, results)
     except OSError as error:  # someone else's run can still be scored
         note(f"the result was not saved in {path.parent}: {error.strerror}")
-    if args.json:
-        print(json.dumps(results, indent=2))
-    else:
-        show(results)
+    show(results, args.json)
 
 
 def saved_results(folder: Path) -> list[dict[str, Any]]:

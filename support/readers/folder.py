@@ -84,11 +84,8 @@ def plan(paths: list[Path], choice: str) -> Plan:
     candidates = like_masks | entries.keys()
     if choice == "none":
         like_masks, maps, candidates = set(), set(), set()
-    elif choice:
-        if not (candidates := names.selected("--masks/" if paths[1:] else choice, [*pictures, *entries])):
-            raise UserError(
-                f"--masks {choice} names no masks: it is no folder of them, and part of no path in {paths[0]}"
-            )
+    elif choice and not (candidates := names.selected("--masks/" if paths[1:] else choice, [*pictures, *entries])):
+        raise UserError(f"--masks {choice} names no masks: it is no folder of them, and part of no path in {paths[0]}")
 
     photos = {name for name in pictures if name not in like_masks and name not in candidates}
     # Beside image files, an array must be named as an image. Without them, its folder's name will do, or else any.

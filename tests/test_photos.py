@@ -1,0 +1,95 @@
+"""L2C on DINOv2's features, with a small random DINOv2."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from PIL import Image
+
+import metrics
+from extras import photos, stable_l2c
+from helpers import command, refusal, save
+from support.training import runs
+from test_folder import lay_out
+from test_runs import TINY, checkpoint
+
+
+@pytest.fixture(scope="module")
+def words(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("photos")
+    torch.manual_seed(0)
+    config = transformers.Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=28)
+    transformers.Dinov2Model(config).save_pretrained(folder / "dino")
+    tiny = "--dataset folder --size 112 --features 8 --crops 20 --dim 16 --width 16 --slots 3 --batch-size 4 --steps 6"
+    images = lay_out(folder / "images", "p{n}.png p{n}_mask.png", 12)
+    return "extras.photos", *tiny.split(), "--dino", folder / "dino", "--data", images, "--out"
+
+
+@pytest.mark.parametrize("prior", [0, 1])
+def test_a_stopped_run_ends_bit_equal_and_computes_no_feature_twice(words, tmp_path, monkeypatch, prior):
+    def stop_at_three(run, *arguments):
+        log(run, *arguments)
+        run.stop = 2 * (run.step == 3)
+
+    command(*words, tmp_path / "whole", "--prior", prior)
+    log, forward, sides = runs.Run.log, stable_l2c.Dino.forward, []
+    monkeypatch.setattr(runs.Run, "log", stop_at_three)
+    monkeypatch.setattr(stable_l2c.Dino, "forward", lambda *given: sides.append(given[2:]) or forward(*given))
+    with pytest.raises(SystemExit, match="130"):
+        command(*words, tmp_path / "broken", "--prior", prior)
+    assert not sides
+    command(*words, tmp_path / "broken", "--prior", prior)
+    whole, broken = checkpoint(tmp_path / "whole"), checkpoint(tmp_path / "broken")
+    torch.testing.assert_close(broken["model"], whole["model"], rtol=0, atol=0)
+    assert not any("dino" in name for name in whole["model"]) and ("prior" in whole["log"][-1]) == bool(prior)
+
+
+def test_a_run_folder_is_enough_to_score_segment_and_load(words, tmp_path):
+    command(*words, tmp_path / "first")
+    run = shutil.move(tmp_path / "first", tmp_path / "moved")
+    results = json.loads((tmp_path / "moved/results.json").read_text())
+    assert json.loads(command("extras.photos", "eval", run, "--json")) == results
+    assert json.loads(command("extras.photos", "kmeans", run, "--json"))["fingerprint"] == results["fingerprint"]
+    image = np.random.default_rng(0).integers(256, size=(112, 168, 3), dtype=np.uint8)
+    command("extras.photos", "segment", run, save(image, tmp_path / "a.png"), "--out", tmp_path)
+    model = photos.load(run)
+    torch.manual_seed(0)
+    masks = model(torch.from_numpy(image[None, :, 28:140]).permute(0, 3, 1, 2)).masks
+    assert (np.asarray(Image.open(tmp_path / "a-ids.png"))[:, 28:140] == masks[0].argmax(dim=0).numpy()).mean() > 0.99
+    assert "multiple of 56" in refusal(*words, tmp_path / "other", "--size", 100)
+
+
+def test_components_are_scikit_learns():
+    from sklearn.decomposition import PCA
+
+    torch.manual_seed(0)
+    features, components = 3 + torch.randn(9, 6, 4, 4) * torch.arange(1, 7)[:, None, None], photos.Components(6, 2)
+    components.fit(features)
+    ours = components(features).movedim(1, -1).flatten(0, 2)
+    theirs = PCA(2).fit_transform(features.movedim(1, -1).flatten(0, 2).numpy())
+    np.testing.assert_allclose(ours.flip(1).abs(), np.abs(theirs) / theirs.var(axis=0, ddof=1).mean() ** 0.5, atol=1e-4)
+
+
+def test_a_coarse_mask_moves_to_the_images_edge():
+    y, x = torch.meshgrid(torch.arange(64), torch.arange(64), indexing="ij")
+    disc = (((x - 29) ** 2 + (y - 35) ** 2) < 300).long()[None]
+    coarse = F.avg_pool2d(F.one_hot(disc).movedim(-1, 1).float().roll(2, dims=3), 8)
+    masks = photos.follow_edges(coarse, disc[:, None].expand(-1, 3, -1, -1) * 0.5)
+    before = F.interpolate(coarse, 64, mode="bilinear").argmax(dim=1)
+    assert metrics.mbo(disc, before) < 0.9 and metrics.mbo(disc, masks.argmax(dim=1)) > 0.99
+    torch.testing.assert_close(masks.sum(dim=1), torch.ones(1, 64, 64))
+
+
+@pytest.mark.parametrize("script", TINY)
+def test_pixel_models_name_this_script_and_say_when_they_have_memorised(script, tmp_path, capsys):
+    for split, level in ("train", 20), ("val", 230), ("test", 230):
+        save(np.full((16, 16, 3), level, np.uint8), tmp_path / f"images/{split}/a.png")
+    train = script, *TINY[script].split(), *"--dataset folder --preset quick --steps 40 --batch-size 2".split()
+    for split in "train", "all":
+        command(*train, "--data", tmp_path / "images", "--split", split, "--out", tmp_path / split)
+        said = capsys.readouterr().err
+        assert "python -m extras.photos" in said and ("memorised" in said) == (split == "train")
