@@ -19,14 +19,14 @@ prepare, steps, began, found = Machine.prepare, Run.steps, time.perf_counter(), 
 
 def random_scenes(c):
     pixels = torch.randint(256, (c.batch_size, 3, c.size, c.size), generator=torch.Generator().manual_seed(0))
-    for late in "variance_start", "compose_start":  # time the steps that do everything
+    for late in {"variance_start", "compose_start"} & {*c.names()}:  # time the steps that do everything
         setattr(c, late, 0)
     return [data.Scenes(pixels.byte(), None, {}, "benchmark", "own", "all")] * 3
 
 
-def remembered(self, model, batch, **options):
+def remembered(self, model, batch, some_idle=False):
     found.update(model=model, units=len(batch[0]), batch=batch)
-    return prepare(self, model, batch, **options)
+    return prepare(self, model, batch, some_idle)
 
 
 def timed_steps(self):

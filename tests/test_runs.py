@@ -308,3 +308,12 @@ def test_mistakes_get_one_sentence(words, cause, tmp_path, monkeypatch):
 
 def test_a_run_of_the_other_script_is_named(trained):
     assert "'l2c'" in refusal("disa.py", "eval", trained / "l2c.py")
+
+
+@both
+def test_the_benchmark_can_count_a_steps_work(script, records, tmp_path):
+    def flops(batch):
+        words = *flags(script, records, tmp_path / str(batch))[1:], "--batch-size", batch
+        return json.loads(finished(start("tests/stopwatch.py", 2, script.removesuffix(".py"), *words)))["flops"]
+
+    assert flops(8) == 2 * flops(4) > 0
