@@ -153,7 +153,7 @@ def test_commands_find_them_from_any_folder_and_write_beside_the_user(tmp_path):
     command("disa.py", "edit", "pretrained/disa-tetrominoes", "--scenes", 0)
     command("l2c.py", "compose", "pretrained/l2c-textured")
     assert {path.name for path in tmp_path.glob("runs/*/*")} == {"edit.png", "edit.gif", "compose.png"}
-    assert "| l2c, quick | 12 |" in command("metrics.py", "pretrained/l2c-textured")
+    assert "--cooldown 24000 | 0 |" in command("metrics.py", "pretrained/l2c-textured")
     assert sorted((ROOT / "pretrained").rglob("*")) == before
 
 
