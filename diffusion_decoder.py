@@ -494,7 +494,7 @@ class SmallDenoiser(nn.Module):
         time = self.read_time(torch.cat(sinusoids(t / 100, 8), dim=1))          # (B, 32)
 
         h = F.pixel_unshuffle(F.pixel_shuffle(x / deviation, 4), 2)         # (B, 12, 2 side, 2 side)
-        skip = self.before(self.first(h.contiguous(memory_format=torch.channels_last)), time)
+        skip = self.before(self.first(h), time)
         h = self.down(skip)                                                 # (B, C, side, side)
         for reader, residual in zip(self.readers, self.middle, strict=True):
             h = residual(reader(h, slots), time)

@@ -24,7 +24,8 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from slot_attention import EPSILON, SA, Broadcast, Decoder, Drawing, Encoder, Slots, SlotUpdate, compete, float32, grid
+import slot_attention as sa
+from slot_attention import SA, Broadcast, Decoder, Drawing, Encoder, Slots, compete, float32, grid, thin_product
 from support.interface import cli, demos, figures
 
 SMALLEST, LARGEST = 0.001, 2.0  # a scale is a divisor, and the image is 2 wide
@@ -32,7 +33,7 @@ SMALLEST, LARGEST = 0.001, 2.0  # a scale is a divisor, and the image is 2 wide
 
 def pool(weights: Tensor, values: Tensor) -> Tensor:
     """Each slot's weighted mean of its own values: (B, K, N) and (B, K, N, H) give (B, K, H)."""
-    return (weights[:, :, None] @ values)[:, :, 0]
+    return thin_product(weights[:, :, None], values)[:, :, 0]
 
 
 class InvariantSlotAttention(nn.Module):
@@ -56,7 +57,7 @@ class InvariantSlotAttention(nn.Module):
         self.key_norm, self.value_norm = nn.LayerNorm(dim), nn.LayerNorm(dim)
         self.hidden, self.out = nn.Linear(dim, hidden), nn.Linear(hidden, dim)     # f, one for both
         self.query = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, dim))
-        self.update = SlotUpdate(dim, 128)
+        self.update = sa.SlotUpdate(dim, 128)
         self.register_buffer("points", grid(size), persistent=False)
 
     def relative(self, points: Tensor, slots: Slots) -> Tensor:
@@ -68,16 +69,21 @@ class InvariantSlotAttention(nn.Module):
         # object lies well inside [-1, 1].
         return offset if slots.scale is None else offset / (self.reach * slots.scale[:, :, None])
 
+    def embed(self, g: nn.Linear, slots: Slots) -> Tensor:
+        """g(G^i): a linear embedding (B, K, N, D) of where each feature lies in each slot's frame."""
+        points = self.relative(self.points, slots)
+        return thin_product(points, g.weight.T) + g.bias if torch.compiler.is_compiling() else g(points)
+
     def frame(self, attention: Tensor, weights: Tensor) -> tuple[Tensor, Tensor | None]:
         """A slot's position and scale are the mean and the deviation of its attention. Both inputs are (B, K, N)."""
         with float32(weights):
             # Eq. 4: S^pos = sum_j w_j G_j,  S^scale = sqrt(sum_j (w_j + eps) (G_j - S^pos)^2 / sum_j (w_j + eps))
-            position = weights @ self.points                                # (B, K, 2)
+            position = thin_product(weights, self.points)                   # (B, K, 2)
             if not self.use_scale:
                 return position, None
             squares = (self.points.T.contiguous() - position[..., None]).square()  # (B, K, 2, N)
             # The code adds eps to the attention before it is normalised, not to w. Only empty slots notice.
-            share = (attention + EPSILON)[:, :, None]                       # (B, K, 1, N)
+            share = (attention + sa.EPSILON)[:, :, None]                    # (B, K, 1, N)
             variance = (share * squares).sum(dim=-1) / share.sum(dim=-1)    # (B, K, 2)
             return position, variance.sqrt().clamp(SMALLEST, LARGEST)
 
@@ -109,7 +115,7 @@ class InvariantSlotAttention(nn.Module):
                 vectors = vectors.detach() + (first - first.detach())
 
             # Every slot has keys and values of its own: the features, plus where they lie in its frame.
-            embedding = self.code(self.relative(self.points, slots))        # (B, K, N, D): g(G^i)
+            embedding = self.embed(self.code, slots)                        # (B, K, N, D): g(G^i)
             with float32(vectors):
                 queries = self.query(vectors) * vectors.shape[-1] ** -0.5   # (B, K, D)
             logits = self.dot_f(queries, keys + embedding)                  # Eq. 3: q . f(k(X) + g(G^i))
@@ -127,7 +133,7 @@ class InvariantSlotAttention(nn.Module):
         hidden = self.hidden(self.key_norm(x)).relu()                       # (B, K, N, H)
         with float32(queries):
             moved, offset = queries @ self.out.weight, queries @ self.out.bias
-        return (hidden @ moved[..., None])[..., 0] + offset[..., None]      # (B, K, N)
+        return thin_product(hidden, moved[..., None])[..., 0] + offset[..., None]  # (B, K, N)
 
     def mean_f(self, weights: Tensor, x: Tensor) -> Tensor:
         """The weighted mean of f(x). The weights sum to one, so mean(W h + b) = W mean(h) + b."""
@@ -167,14 +173,12 @@ def pixel_error(model: SA | ISA, image: Tensor, noise: Tensor) -> Tensor:
 
 def demo(steps: int) -> Image.Image:
     """Train SA and ISA for a minute, then slide a piece across the image and draw its slot's 16 numbers."""
-    from slot_attention import PixelDecoder
-
     images = demos.tetrominoes(pieces=1)
-    sa = SA(Encoder(3, 16, 35, stride=2), PixelDecoder(16, 32, 4, 35, 3, waves=0), dim=16, iterations=3, gain=3)
+    plain = SA(Encoder(3, 16, 35, stride=2), sa.PixelDecoder(16, 32, 4, 35, 3, waves=0), dim=16, iterations=3, gain=3)
     attention = InvariantSlotAttention(16, 18, 16, slots=2, iterations=3, hidden=32, reach=1, first_scale=0.6)
-    isa = ISA(Encoder(3, 16, 35, stride=2), attention, PixelDecoder(16, 32, 4, 35, 3, waves=0), dim=16, gain=3)
-    for image in demos.training(sa, images, steps):
-        pixel_error(sa, image, torch.randn(len(image), 2, 16)).backward()
+    isa = ISA(Encoder(3, 16, 35, stride=2), attention, sa.PixelDecoder(16, 32, 4, 35, 3, waves=0), dim=16, gain=3)
+    for image in demos.training(plain, images, steps):
+        pixel_error(plain, image, torch.randn(len(image), 2, 16)).backward()
     for image in demos.training(isa, images, steps):
         pixel_error(isa, image, torch.zeros(len(image), 2, 16 + 4)).backward()
 
@@ -182,7 +186,7 @@ def demo(steps: int) -> Image.Image:
     top, left = images[0].sum(dim=0).nonzero().amin(dim=0).tolist()
     moving = torch.stack([images[0].roll((shift - top, shift - left), dims=(1, 2)) for shift in range(2, 17, 2)])
     rows = {"image": moving.permute(0, 2, 3, 1)}
-    for name, model, noise in ("SA", sa, torch.randn(1, 2, 16)), ("ISA", isa, torch.zeros(1, 2, 16 + 4)):
+    for name, model, noise in ("SA", plain, torch.randn(1, 2, 16)), ("ISA", isa, torch.zeros(1, 2, 16 + 4)):
         image = torch.cat([moving, images[:100]])  # the other pieces show how much a slot can vary
         slots = model.encode(image, noise.expand(len(image), -1, -1))
         weights = slots.attention / slots.attention.sum(dim=2, keepdim=True)             # (B, K, N)

@@ -45,6 +45,7 @@ from slot_attention import PositionEmbedding, SlotAttention, float32, grid, mlp
 from support.datasets import sources
 from support.interface import cli, figures, reports, segment
 from support.training import FromRun, Machine, Recipe, Run, adam, inherited, learned, read_config, refuse, resized
+from support.training.machine import placed
 
 # ------------------------------------------------------------------------------------------------
 # The model
@@ -68,7 +69,7 @@ class SlotEncoder(nn.Module):
         nn.init.orthogonal_(self.attention.update.from_slot.weight)
 
     def forward(self, image: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        features = as_tokens(self.backbone(image.to(memory_format=torch.channels_last)))  # (B, N, C)
+        features = as_tokens(self.backbone(image))                          # (B, N, C)
         features = self.mlp(features + self.code(self.points).to(features.dtype) if self.code else features)
         # Eq. 2: A = softmax over slots of k(z) q(S)^T / sqrt(D).  Eq. 3: S <- GRU(S, mean of v(z) under A).
         slots, attention = self.attention(features, noise)                  # (B, K, D), (B, K, N)
@@ -357,9 +358,7 @@ def build(c: Config) -> Model:
 @cache
 def load_codec(space: str, path: str, device: torch.device) -> VAE | Patches:
     """Frozen, and so no part of the model or of its checkpoints."""
-    if space == "pixel":
-        return Patches()
-    return VAE.pretrained(path).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return Patches() if space == "pixel" else placed(VAE.pretrained(path), device)
 
 
 # ------------------------------------------------------------------------------------------------

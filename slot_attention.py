@@ -40,6 +40,11 @@ def grid(size: int) -> Tensor:
     return torch.stack(torch.meshgrid(line, line, indexing="xy"), dim=-1).flatten(0, 1)  # (N, 2)
 
 
+def thin_product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b, where one side is only a few numbers long. Matrix units idle on that, and a compiler can fuse a sum."""
+    return (a[..., None] * b[..., None, :, :]).sum(dim=-2) if torch.compiler.is_compiling() else a @ b
+
+
 def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(nn.LayerNorm(inputs), nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
 
@@ -126,8 +131,7 @@ class Encoder(nn.Module):
             self.layers.extend([nn.Conv2d(channels, channels, kernel, padding=kernel // 2), nn.ReLU(inplace=True)])
 
     def forward(self, image: Tensor) -> Tensor:
-        # With channels last in memory, convolutions are faster and the reshape copies nothing.
-        features = self.layers(image.to(memory_format=torch.channels_last))  # (B, C, size, size)
+        features = self.layers(image)                                       # (B, C, size, size)
         return features.permute(0, 2, 3, 1).flatten(1, 2)                   # (B, N, C)
 
 
@@ -255,7 +259,7 @@ class PixelDecoder(nn.Module):
         vector, slope, locate = canvas
         with float32(vector):
             points = locate(pixels)                                                         # (B, K, P, 2)
-            phases = points @ self.frequencies                                              # (B, K, P, waves)
+            phases = thin_product(points, self.frequencies)                                 # (B, K, P, waves)
             code = torch.cat([points, phases.sin(), phases.cos()], dim=-1)
             # W (vector + point @ slope) = W vector + (W slope) point: W runs once a slot, not a pixel.
             weight = self.from_point.weight + F.pad(self.from_slot.weight @ slope.T, (0, 2 * phases.shape[-1]))

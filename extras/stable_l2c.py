@@ -68,7 +68,8 @@ class Dino(nn.Module):
         super().__init__()
         if (kind := published(AutoConfig, name, "--dino", trust_remote_code=False).model_type) != "dinov2":
             raise UserError(f"--dino {name} is a model of the kind {kind}, not dinov2")
-        self.vit = published(Dinov2Model, name, "--dino", use_safetensors=True, dtype=torch.float32)
+        # On CUDA, transformers would otherwise fetch kernels from the hub in the middle of a run.
+        self.vit = published(Dinov2Model, name, "--dino", use_safetensors=True, dtype=torch.float32, use_kernels=False)
         self.vit.requires_grad_(False)
         self.side, self.channels = side, self.vit.config.hidden_size
         # It was trained on colours that were standardised by ImageNet's.
@@ -204,7 +205,7 @@ def train(c: Config) -> None:
     run = Run(c, machine)
     scenes, validation, test = data.for_training(c)
     torch.manual_seed(c.seed)
-    model = machine.place(build(c))
+    model = machine.place(build(c)).train()  # published models arrive in eval mode, and a change would recompile
     batches, codec = l2c.training_data(c, scenes, machine), l2c.load_codec(c.space, c.vae, machine.device)
     # Each part has an optimiser of its own. With a shared one, momentum would keep a resting part moving.
     parts = filter(None, [nn.ModuleList([model.encoder, model.diffusion]), model.surrogate])

@@ -2,9 +2,10 @@
 
     python tests/benchmark.py                      commands, steps and conversion
     python tests/benchmark.py steps --compile on   one part; other flags go to the training scripts
-    python tests/benchmark.py paper --batch-size 4    a step of each `paper` preset; it may download the VAE
+    python tests/benchmark.py paper --batch-size 4    a step of each `paper` preset
+    python tests/benchmark.py gpu                  checks and times each model on this machine's GPU
 
-Every measurement is a new process. Files are built here, in the official formats and sizes.
+Every measurement is a new process, and nothing is downloaded. Files are built here, in the official formats and sizes.
 """
 
 import argparse
@@ -17,9 +18,11 @@ import sys
 import tarfile
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -28,9 +31,9 @@ import fake_datasets
 from helpers import ROOT, write_tetrominoes
 
 
-def timed(root, *words, own_cache=True):
+def timed(root, *words, **variables):
     """The seconds, the peak megabytes and the output of `python WORDS`, run in the folder `root`."""
-    env = os.environ | {"PYTHONPATH": str(ROOT)} | ({"XDG_CACHE_HOME": str(root / "cache")} if own_cache else {})
+    env = os.environ | {"PYTHONPATH": str(ROOT), "XDG_CACHE_HOME": str(root / "cache")} | variables
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
         start = time.perf_counter()
         process = subprocess.Popen([sys.executable, *map(str, words)], cwd=root, env=env, stdout=out, stderr=errors)
@@ -132,9 +135,9 @@ def commands(root, _):
         row(f"`{name}`", what, f"{seconds:.1f}", f"{peak:.0f}")
 
 
-def step_of(root, count, script, *flags):
-    words = ROOT / "tests/stopwatch.py", count, script, *flags, "--out", tempfile.mkdtemp(dir=root)
-    _, peak, out = timed(root, *words, own_cache="paper" not in flags)
+def step_of(root, count, script, *flags, **variables):
+    words = ROOT / "tests/stopwatch.py", count, script, "--out", tempfile.mkdtemp(dir=root), *flags
+    _, peak, out = timed(root, *words, **variables)
     return argparse.Namespace(peak=peak, **json.loads(out))
 
 
@@ -197,8 +200,56 @@ def paper(root, flags):
         )
 
 
+def gap(ours, reference):
+    """The largest relative difference between two loss curves, each smoothed over 4 steps."""
+    a, b = np.array([(loss, reference.losses[step]) for step, loss in ours.losses.items()]).T
+    return np.abs(np.convolve(a, np.ones(4), "valid") / np.convolve(b, np.ones(4), "valid") - 1).max()
+
+
+def gpu(root, flags):
+    """Each `paper` model trains as a user's would, is killed, and resumes. Its reference is in fp32, uncompiled."""
+    if not torch.cuda.is_available():
+        return print("PyTorch finds no CUDA GPU here, so there is nothing to check.")
+    card, began = torch.cuda.get_device_properties(0), time.perf_counter()
+    print(f"{card.name}, PyTorch {torch.__version__}. Most of the wait is compiling.", flush=True)
+    models = {name: ("l2c", "--dataset", "clevrtex") for name in ("l2c", "lsd")}
+    models["slate"] = "extras.slate", "--dataset", "clevrtex"
+    models |= {name: ("disa", "--dataset", "tetrominoes", "--warmup", 10) for name in ("disa", "isa", "sa")}
+
+    def run(name, count, *more, **variables):
+        cache = str(root / "compiled")  # it starts empty, so the first step is a user's very first
+        return step_of(
+            root, count, *models[name], "--model", name, *flags, *more, **variables, TORCHINDUCTOR_CACHE_DIR=cache
+        )
+
+    # Compiling leaves the GPU idle, so as many models run at once as surely fit. They take turns to be timed.
+    with ThreadPoolExecutor(max(2, card.total_memory // 2**34)) as pool:
+        lock = os.environ.get("STOPWATCH_LOCK", str(root / "lock"))
+        first = [*pool.map(lambda name: run(name, "48:36", "--out", root / name, STOPWATCH_LOCK=lock), models)]
+        resumed = pool.map(lambda name: run(name, 48, "--out", root / name), models)
+        exact = pool.map(lambda name: run(name, 48, "--precision", "fp32", "--compile", "off"), models)
+
+    heading("Model", "Precision", "Pieces", "First step, s", "Later steps, ms", "Peak GB", "From fp32", "Resumed")
+    faults = []
+    for name, s, again, reference in zip(models, first, resumed, exact, strict=True):
+        drift, jump = gap(s, reference), gap(again, s)
+        times = f"{s.first:.0f}", f"{1000 * s.later:.1f}"
+        row(name, s.precision, s.pieces, *times, f"{s.gpu_memory / 1e9:.1f}", f"{drift:.1%}", f"{jump:.1%}")
+        checks = {
+            "its loss leaves the fp32 curve": drift < 0.1,
+            "its loss does not fall": s.losses["48"] < s.losses["1"],
+            "it does not resume where it was": jump < 0.02 and min(map(int, again.losses)) == 37,
+            f"the host waited for the GPU {s.waits} times": not s.waits,
+            f"it has {s.graphs} graphs, {s.skips} without CUDA graphs": s.graphs <= 1 and not s.skips,
+        }
+        faults += [f"{name}: {fault}" for fault, fine in checks.items() if not fine]
+    print(f"\nThis took {time.perf_counter() - began:.0f} s.", "" if faults else "All checks passed.")
+    if faults:
+        sys.exit("\n".join(faults))
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (commands, steps, conversion, paper)}
+    parts = {part.__name__: part for part in (commands, steps, conversion, paper, gpu)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", nargs="?", choices=parts)
     args, flags = parser.parse_known_args()

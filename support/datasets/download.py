@@ -128,5 +128,5 @@ def weights_file(url: str, sha256: str, size: str, advice: str, path: str | Path
     model, *_, name = url.split("/")[4:]
     file = Path(path or download(url, cache_folder() / "downloads" / model / name, size, advice, sha256)).expanduser()
     if digest(file := file / name if file.is_dir() else file) != sha256:
-        raise UserError(f"{file} is not the published {model}, or is cut off: its SHA-256 is wrong")
+        raise UserError(f"{file} is another file than {url}, or is cut off: its SHA-256 is wrong")
     return file

@@ -79,8 +79,7 @@ def downloaded(name: str, dataset: Dataset, read: Callable[[list[Path]], Iterabl
         raise UserError(f"{name} needs --data PATH: {hint}")
     instead = "--source generated" if dataset.generate else "--dataset textured"
     advice = f"fetch the files yourself and name them with --data PATH; {instead} needs no download and runs now"
-    if len(dataset.urls) > 1:
-        note(f"{name} is {len(dataset.urls)} files: {' + '.join(dataset.urls.values())}")
+    note(f"{name} is a download of {' + '.join(dataset.urls.values())}; {instead} needs none")
     home = cache_folder() / "downloads" / name
     yield from read([download(url, home / url.rsplit("/", 1)[1], size, advice) for url, size in dataset.urls.items()])
 

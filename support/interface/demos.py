@@ -10,7 +10,7 @@ from tqdm import trange
 
 from support.datasets import generators
 from support.interface import cli
-from support.training.machine import choose_device
+from support.training.machine import choose_device, placed
 from support.training.optimiser import adam
 
 
@@ -22,7 +22,7 @@ def tetrominoes(pieces: int, size: int = 35) -> Tensor:
 
 def training(model: nn.Module, images: Tensor, steps: int) -> Iterator[Tensor]:
     """Batches of all but the first 100 images. After each, the weights follow the gradient that the caller left."""
-    optimiser = adam(model.to(memory_format=torch.channels_last), 2e-3, 0.99, 4e-3)  # type: ignore[call-overload]
+    optimiser = adam(placed(model, images.device), 2e-3, 0.99, 4e-3)
     for step in trange(steps, desc="training", mininterval=1):
         yield images[torch.randint(100, len(images), (16,))]
         nn.utils.clip_grad_norm_(model.parameters(), 0.03)

@@ -7,7 +7,9 @@ A file, gzipped as a whole or not, is a row of records:
 The payload is a protobuf: nested (tag, length, body) fields that end in named lists of bytes or floats.
 """
 
+import gzip
 import struct
+import zlib
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -64,8 +66,6 @@ def crc_of_zeros(length: int) -> int:
 
 def records(path: Path, stop: int | None = None) -> Iterator[memoryview]:
     """The payloads of the first `stop` records. They are proven whole only when the iteration ends."""
-    from isal import igzip, isal_zlib  # inflating is most of the work, and this is faster than zlib
-
     with path.open("rb") as file:
         zipped = file.read(3) == b"\x1f\x8b\x08"
     count, checksums, last_head = 0, Checksums(0), b""
@@ -75,7 +75,7 @@ def records(path: Path, stop: int | None = None) -> Iterator[memoryview]:
             raise UserError(f"{path} is corrupt: a checksum fails in the {checksums.count:,} records before {count:,}")
 
     try:
-        with igzip.open(path) if zipped else path.open("rb") as stream:
+        with gzip.open(path) if zipped else path.open("rb") as stream:
             while count != stop and (head := stream.read(12)):
                 if len(head) < 12:
                     raise EOFError
@@ -96,7 +96,7 @@ def records(path: Path, stop: int | None = None) -> Iterator[memoryview]:
                 yield body[:-4]
     except EOFError:
         raise UserError(f"{path} is cut off after {count:,} whole records; copy or download it again") from None
-    except (igzip.BadGzipFile, isal_zlib.error) as error:  # type: ignore[misc]
+    except (gzip.BadGzipFile, zlib.error) as error:
         raise UserError(f"{path} is corrupt after {count:,} records ({error})") from None
     check()
 

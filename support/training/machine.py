@@ -39,6 +39,8 @@ def choose_device(name: str = "auto") -> torch.device:
         # fault for each 4 kB of it. Turning off M_MMAP_MAX and M_TRIM_THRESHOLD keeps the memory.
         ctypes.CDLL(None).mallopt(-4, 0)
         ctypes.CDLL(None).mallopt(-1, -1)
+    if name == "cuda":  # by default, float32 convolutions would keep only three digits there
+        torch.backends.cudnn.allow_tf32 = False
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if name == "cuda" else torch.device(name)
 
 
@@ -49,15 +51,39 @@ def choose_precision(device: torch.device) -> str:
     return "bf16" if device.type == "cpu" and native else "fp32"
 
 
+def placed(model: M, device: torch.device) -> M:
+    """Convolutions follow their weights' layout, and channels last is the faster. MPS has faults with it."""
+    layout = torch.contiguous_format if device.type == "mps" else torch.channels_last
+    return model.to(device, memory_format=layout)  # type: ignore[call-overload]
+
+
+def total(out: Tensor | tuple[Tensor | float, ...]) -> Tensor:
+    """One number through which a backward pass reaches all that a model computed."""
+    parts = out if isinstance(out, tuple) else [out]
+    return torch.stack([part.float().mean() for part in parts if isinstance(part, Tensor)]).sum()
+
+
+def can_compile(device: torch.device) -> bool:
+    """It takes Triton, a card that Triton knows, and a C compiler. Trying is the one test of all three."""
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
+    except Exception as error:
+        note(f"torch.compile does not work here, so the run goes without it ({str(error).strip().splitlines()[0]})")
+        return False
+    return True
+
+
 class Machine:
     def __init__(self, settings: MachineSettings) -> None:
         self.device = choose_device(settings.device)
         self.cuda = self.device.type == "cuda"
         if self.cuda:
             torch.cuda.set_device(self.device)
-            torch.backends.cudnn.benchmark = True
+            # Only the main thread hears Ctrl-C, so it must be the one that compiles the backward pass.
+            torch.autograd.set_multithreading_enabled(False)
         self.precision = choose_precision(self.device) if settings.precision == "auto" else settings.precision
-        self.compile = self.cuda if settings.compile == "auto" else settings.compile == "on"
+        self.compile = settings.compile == "on" or (settings.compile == "auto" and self.cuda)
+        self.may_fall_back = settings.compile == "auto"
         self.dtype, self.accumulate = PRECISIONS[self.precision], settings.accumulate
         self.rank, self.world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         if self.world > 1 and not dist.is_initialized():
@@ -69,11 +95,12 @@ class Machine:
 
     def free_bytes(self) -> int:
         if self.cuda:
+            torch.cuda.empty_cache()  # what PyTorch holds for later is free too
             return torch.cuda.mem_get_info(self.device)[0]
         return torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
 
     def place(self, model: M) -> M:
-        return model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return placed(model, self.device)
 
     def prepare(self, model: nn.Module, batch: Sequence[Tensor], some_idle: bool = False) -> nn.Module:
         """The module to call in a step. Also decides how to cut batches like this one, of images or pairs.
@@ -88,6 +115,9 @@ class Machine:
             parameter.grad = torch.zeros_like(parameter)
         share = -(-units // self.world)
         count = self.accumulate or self.count_pieces(share, model, batch)
+        torch.backends.cudnn.benchmark = True  # from here on, the shapes stay the same
+        while self.cuda and not self.accumulate and count < share and not self.fits(model, batch, -(-share // count)):
+            count = next(finer for finer in range(count + 1, share + 1) if share % finer == 0)
         count = min(int(self.largest(count)), units // self.world)
         edges = [units * (self.rank * count + i) // (self.world * count) for i in range(count + 1)]
         self.units, self.cuts = units, [slice(a, b) for a, b in pairwise(edges)]
@@ -96,10 +126,13 @@ class Machine:
             note(f"each batch is done in {count} pieces (--accumulate)")
 
         self.wrapped: Any = model
+        self.compile = self.compile and (not self.may_fall_back or can_compile(self.device))
         if self.compile:
             self.wrapped = torch.compile(model, dynamic=False, mode="reduce-overhead" if self.cuda else None)
+            if self.rank == 0:
+                note("the first step compiles the model, which takes minutes the first time (--compile off skips it)")
         if self.world > 1:
-            self.wrapped = DDP(self.wrapped, broadcast_buffers=False, find_unused_parameters=some_idle)
+            self.wrapped = DDP(self.wrapped, find_unused_parameters=some_idle)
         return self.wrapped
 
     def kept_bytes(self, model: nn.Module, batch: Sequence[Tensor]) -> int:
@@ -119,16 +152,30 @@ class Machine:
         kept.clear()  # the graph and the hook hold each other, so nothing else would free it now
         return size
 
+    def bytes_to_come(self, model: nn.Module) -> int:
+        """For each weight: Adam's two moments, a half-precision copy, one piece's gradient, and DDP's copy of it."""
+        per_weight = 8 + 2 + 4 + 4 * (self.world > 1)
+        return sum(p.numel() * (per_weight if p.requires_grad else 2) for p in model.parameters())
+
+    def fits(self, model: nn.Module, batch: Sequence[Tensor], units: int) -> bool:
+        """Try the estimate: a real forward and backward pass, beside a block that stands for all that is to come."""
+        try:
+            _ballast = torch.empty(self.bytes_to_come(model), dtype=torch.uint8, device=self.device)
+            with self.autocast():
+                out = model(*(part[:units] for part in batch))
+            total(out).backward()
+            return True
+        except torch.OutOfMemoryError:
+            return False
+        finally:
+            model.zero_grad(set_to_none=False)
+
     def count_pieces(self, share: int, model: nn.Module, batch: Sequence[Tensor]) -> int:
         if share == 1:
             return 1
         each, room = self.kept_bytes(model, batch), CPU_BYTES
         if self.device.type != "cpu":
-            # Still to come for each weight: Adam's two moments, a half-precision copy, one piece's gradient,
-            # and DDP's copy of it. Half of the rest is left for the backward pass and for CUDA graphs.
-            per_weight = 8 + 2 + 4 + 4 * (self.world > 1)
-            to_come = sum(p.numel() * (per_weight if p.requires_grad else 2) for p in model.parameters())
-            room = (self.free_bytes() - to_come) // 2
+            room = (self.free_bytes() - self.bytes_to_come(model)) // 2  # the backward pass needs room too
         return next((n for n in range(1, share) if share % n == 0 and each * share // n <= room), share)
 
     def pieces(self, batch: Sequence[Tensor]) -> Iterator[tuple[list[Tensor], float]]:

@@ -42,6 +42,7 @@ LEFTOVER = re.compile(
     r"\.(checkpoint|best|log|config|results|curves|latest|seen|step-\d+)\.(pt|csv|json|png|npy)\.\d+\.tmp"
 )
 VALIDATIONS = 20  # in a run, evenly spaced
+WARM_UP = 3  # steps in which a model is compiled, and CUDA graphs are recorded
 
 STOPS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
@@ -97,6 +98,9 @@ class Run:
         device = machine.device.type + (f" x {machine.world}" if machine.world > 1 else "")
         note(f"device {device}, precision {machine.precision}, preset {config.preset}, model {config.model}")
         note(f"data {config.dataset} ({config.source}), run folder {self.folder}")
+        if config.preset == "paper" and not self.begun and config.steps >= 10_000:
+            cost = "up to days on a GPU" if machine.cuda else "days to months without CUDA"
+            note(f"{config.steps:,} steps of the paper preset take {cost}; --preset quick is the small alternative")
 
     def require_same_recipe(self) -> None:
         def recipe(config: Recipe) -> dict[str, Any]:
@@ -170,10 +174,16 @@ class Run:
                 np.save(file, self.origin.seen)
 
     def steps(self) -> Iterator[int]:
-        """The steps still to do, counted from 1. A signal to stop waits for the step and its save."""
+        """The steps still to do, from 1. A signal to stop waits for the step and its save; a second does not."""
+
+        first, asked = self.step + 1, math.inf
 
         def ask_to_stop(number: int, _: Any) -> None:
-            self.stop = number
+            nonlocal asked
+            # Launchers pass a signal on, so one may come twice at once. That is not yet a second request.
+            if time.monotonic() > asked + 1 or (self.step == first and self.machine.compile):
+                sys.exit(128 + number)
+            self.stop, asked = number, min(asked, time.monotonic())
 
         heeded = [n for n in STOPS if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]  # `nohup` holds
         before = {number: signal.signal(number, ask_to_stop) for number in heeded}
@@ -188,6 +198,8 @@ class Run:
                 self.step += 1
                 torch.manual_seed(hash((self.config.seed, self.step)))
                 yield self.step
+                if self.step < first + WARM_UP:
+                    self.bar.unpause()  # leaves this step's time out of the rate
                 self.bar.update()
                 if (number := int(self.machine.largest(self.stop))) and self.step < self.config.steps:
                     if self.writes:

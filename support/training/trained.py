@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from support.training.checkpoints import Origin, find, load_weights, read_seen
-from support.training.machine import choose_device
+from support.training.machine import choose_device, placed
 from support.training.settings import Recipe, within_limits
 
 R = TypeVar("R", bound=Recipe)
@@ -34,7 +34,7 @@ class FromRun(nn.Module, Generic[R, N]):
             within_limits(self.config.size, slots)
             self.config.slots = slots
             self.changes.append(f"(scored with {slots} slots)")
-        return self.to(choose_device(device)).requires_grad_(False).eval()
+        return placed(self, choose_device(device)).requires_grad_(False).eval()
 
     def read(self, images: Tensor, *, shared: bool = False) -> tuple[Tensor, Tensor, Tensor | None]:
         """Each script's own: masks, slots and errors. With `shared`, all images start from the same noise."""
