@@ -217,17 +217,21 @@ def gpu(root, flags):
     models |= {name: ("disa", "--dataset", "tetrominoes", "--warmup", 10) for name in ("disa", "isa", "sa")}
 
     def run(name, count, *more, **variables):
-        cache = str(root / "compiled")  # it starts empty, so the first step is a user's very first
-        return step_of(
-            root, count, *models[name], "--model", name, *flags, *more, **variables, TORCHINDUCTOR_CACHE_DIR=cache
-        )
+        variables["TORCHINDUCTOR_CACHE_DIR"] = str(root / "compiled")  # it starts empty, as a user's does
+        out = root / f"{name}{len(more)}"
+        s = step_of(root, count, *models[name], "--model", name, "--out", out, *flags, *more, **variables)
+        print(f"{name}: {s.precision}, first step {s.first:.0f} s, then {1000 * s.later:.1f} ms", file=sys.stderr)
+        return s
 
-    # Compiling leaves the GPU idle, so as many models run at once as surely fit. They take turns to be timed.
-    with ThreadPoolExecutor(max(2, card.total_memory // 2**34)) as pool:
-        lock = os.environ.get("STOPWATCH_LOCK", str(root / "lock"))
-        first = [*pool.map(lambda name: run(name, "48:36", "--out", root / name, STOPWATCH_LOCK=lock), models)]
-        resumed = pool.map(lambda name: run(name, 48, "--out", root / name), models)
-        exact = pool.map(lambda name: run(name, 48, "--precision", "fp32", "--compile", "off"), models)
+    def for_all(count, *more, **variables):
+        """Compiling leaves the GPU idle, so as many models run at once as fit. They take turns to be timed."""
+        with ThreadPoolExecutor(max(1, card.total_memory // 35_000_000_000)) as large, ThreadPoolExecutor(3) as small:
+            pools = {name: small if script == "disa" else large for name, (script, *_) in models.items()}
+            jobs = [pool.submit(run, name, count, *more, **variables) for name, pool in pools.items()]
+        return [job.result() for job in jobs]
+
+    first = for_all("48:36", STOPWATCH_LOCK=os.environ.get("STOPWATCH_LOCK", str(root / "lock")))
+    resumed, exact = for_all(48), for_all(48, "--precision", "fp32", "--compile", "off")
 
     heading("Model", "Precision", "Pieces", "First step, s", "Later steps, ms", "Peak GB", "From fp32", "Resumed")
     faults = []
