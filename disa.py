@@ -420,10 +420,13 @@ class Trained(FromRun[Config, Model]):
 
     @torch.no_grad()
     def picture(self, images: Tensor) -> Image.Image:
-        """For each image: itself, its reconstruction, the masks, and what each slot drew."""
+        """For each image: itself, the edges that DISA's shape encoder sees, its reconstruction, and each slot."""
         drawing, square = self.network.decode(slots := self.encode(images)), images.shape[2:]
         parts = figures.slot_columns(drawing.textures.unflatten(2, square), drawing.masks.unflatten(2, square))
-        return figures.by_column(figures.tiles(image=images / 255, reconstruction=self.decode(slots)) | parts)
+        seen = {"image": (image := self.prepared(images))}
+        if self.config.model == "disa" and self.config.sobel:
+            seen["Sobel"] = (sobel(image) / 2).clamp(max=1).expand_as(image)
+        return figures.by_column(figures.tiles(**seen, reconstruction=self.decode(slots)) | parts)
 
 
 def load(run: str | Path, *, best: bool = False, slots: int | None = None, device: str = "cpu") -> Trained:
@@ -447,9 +450,13 @@ def probe(model: Trained, args: Namespace) -> None:
     labels = {name: torch.cat([known[name], new[name]]) for name in ("shape", "color", "material") if name in known}
     if test.dataset == "tetrominoes":  # its six colours are classes, stored as three bits
         labels["color"] = labels["color"] @ torch.tensor([1.0, 2, 4])
-    parts = {"shape half": slots[:, c.dim :], "texture half": slots[:, : c.dim]} if c.model == "disa" else {}
-    probes = {f"{name} from the {part}": metrics.probe(metrics.DISA_PROBE, numbers, values, len(known_slots))
-              for name, values in labels.items() for part, numbers in (parts | {"whole slot": slots}).items()}
+    raw = {"shape half": slots[:, c.dim :], "texture half": slots[:, : c.dim]} if c.model == "disa" else {}
+    raw["whole slot"], train = slots, len(known_slots)
+    # The paper probes the raw numbers. But the variance term can shrink a half until its content only seems gone.
+    parts = {f"{part}, standardised": metrics.standardised(x, train) for part, x in raw.items()} | raw
+    recipe = metrics.DISA_PROBE._replace(steps=min(metrics.DISA_PROBE.steps, 2 * len(scenes)))  # at most 128 epochs
+    found = {name: metrics.probe(recipe, [*parts.values()], values, train) for name, values in labels.items()}
+    probes = {f"{name} from the {part}": found[name][index] for index, part in enumerate(parts) for name in labels}
     reports.publish(args, metrics.describe(model, test, "decoder") | {"learned_from": len(scenes), "probes": probes})
 
 

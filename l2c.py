@@ -653,7 +653,7 @@ def probe(model: Trained, args: Namespace) -> None:
         low, high = position[:, :2].aminmax(dim=0)
         labels["position"] = 2 * (position[:, :2] - low) / (high - low).clamp(min=1e-9) - 1
     train = int(0.83 * len(slots))
-    probes = {name: metrics.probe(metrics.L2C_PROBE, slots, values, train) for name, values in labels.items()}
+    probes = {name: metrics.probe(metrics.L2C_PROBE, [slots], values, train)[0] for name, values in labels.items()}
     reports.publish(args, metrics.describe(model, scenes, "attention") | {"probes": probes})
 
 

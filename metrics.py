@@ -219,13 +219,13 @@ class Probe(NamedTuple):
     """A small MLP that learns one property of an object from its frozen slot."""
 
     hidden: tuple[int, ...]
-    activation: type[nn.Module]
+    leak: float  # the ReLU's slope below zero
     steps: int
     batch: int  # objects in a step
 
 
-DISA_PROBE = Probe((256,), nn.LeakyReLU, 10_000, 192)   # appendix D.2: 64 images, here of 3 objects each
-L2C_PROBE = Probe((196, 196, 196), nn.ReLU, 4000, 256)  # appendix B.6, with the steps of LSD's code
+DISA_PROBE = Probe((256,), 0.01, 10_000, 192)     # appendix D.2: 64 images, here of 3 objects each
+L2C_PROBE = Probe((196, 196, 196), 0, 4000, 256)  # appendix B.6, with the steps of LSD's code
 
 
 def objects(read: Reader, scenes: Scenes, *,
@@ -254,34 +254,52 @@ def objects(read: Reader, scenes: Scenes, *,
     return torch.cat(slots), {name: values[torch.cat(found)] for name, values in scenes.properties.items()}
 
 
-def probe(recipe: Probe, slots: Tensor, labels: Tensor, train: int) -> dict[str, float]:
-    """Learn from the first `train` objects, and score on the rest. Labels are classes (M,) or numbers (M, n)."""
-    if not 0 < train < len(slots):
+def standardised(slots: Tensor, train: int) -> Tensor:
+    """A probe can miss what is stored in tiny numbers, so each is given deviation 1 over the first `train` objects."""
+    return (slots - slots[:train].mean(dim=0)) / slots[:train].std(dim=0, correction=0).clamp(min=1e-12)
+
+
+def probe(recipe: Probe, inputs: list[Tensor], labels: Tensor, train: int) -> list[dict[str, float]]:
+    """A network for each of R inputs (M, D) learns from the first `train` objects, and is scored on the rest.
+
+    Labels are classes (M,) or numbers (M, n). The networks share nothing, but train as one batch of matrix products.
+    """
+    if not 0 < train < len(labels):
         raise UserError("a probe needs more scenes than these")
     torch.manual_seed(0)
     if classes := labels.ndim == 1:
         names, labels = labels.unique(return_inverse=True)
-    widths = [slots.shape[1], *recipe.hidden, len(names) if classes else labels.shape[1]]
-    net = nn.Sequential(*[layer for a, b in pairwise(widths) for layer in (nn.Linear(a, b), recipe.activation())][:-1])
-    adam = torch.optim.Adam(net.parameters(), 1e-3, fused=True)
-    for _ in range(recipe.steps):
-        batch = torch.randint(train, (recipe.batch,))
+    slots = nn.utils.rnn.pad_sequence([x.T for x in inputs], batch_first=True).mT.contiguous()  # (R, M, widest D)
+    widths, layers = [*recipe.hidden, len(names) if classes else labels.shape[1]], []
+    for alike in zip(*([nn.Linear(*sides) for sides in pairwise([x.shape[1], *widths])] for x in inputs), strict=True):
+        weight = nn.utils.rnn.pad_sequence([layer.weight.T for layer in alike], batch_first=True)  # (R, in, out)
+        layers.append((nn.Parameter(weight), nn.Parameter(torch.stack([layer.bias[None] for layer in alike]))))
+
+    def net(x: Tensor) -> Tensor:
+        for index, (weight, bias) in enumerate(layers):
+            x = torch.baddbmm(bias, F.leaky_relu(x, recipe.leak) if index else x, weight)
+        return x                                                            # (R, objects, outputs)
+
+    adam = torch.optim.Adam([part for layer in layers for part in layer], 1e-3, fused=True)
+    for batch in torch.randint(train, (recipe.steps, recipe.batch)):
+        guess, true = net(slots[:, batch]), labels[batch].expand(len(slots), *[-1] * labels.ndim)
         adam.zero_grad()
-        (F.cross_entropy if classes else F.mse_loss)(net(slots[batch]), labels[batch]).backward()
+        (F.cross_entropy(guess.mT, true) if classes else F.mse_loss(guess, true)).backward()  # Adam ignores the 1 / R
         adam.step()
 
-    guess, true = net(slots[train:]).detach(), labels[train:]
+    guesses, true = net(slots[:, train:]).detach(), labels[train:]
     if classes:
-        return {"accuracy": 100 * (guess.argmax(dim=1) == true).float().mean().item(), "chance": 100 / len(names)}
+        return [{"accuracy": 100 * (guess.argmax(dim=1) == true).float().mean().item(), "chance": 100 / len(names)}
+                for guess in guesses]
 
-    def r2(axis: int) -> float:
+    def r2(guess: Tensor, axis: int) -> float:
         """1 is perfect; 0 is no better than the mean."""
         error, spread = (guess - true).square().sum(axis), (true - true.mean(axis, keepdim=True)).square().sum(axis)
         return (1 - error / spread)[spread > 0].mean().item()
 
-    scores = {"mse": F.mse_loss(guess, true).item(), "r2": r2(0)}
     # DISA's code takes R^2 across the three colour values of each object, rather than across objects.
-    return scores | {"r2_per_object": r2(1)} if true.shape[1] == 3 else scores
+    return [{"mse": F.mse_loss(guess, true).item(), "r2": r2(guess, 0)}
+            | ({"r2_per_object": r2(guess, 1)} if true.shape[1] == 3 else {}) for guess in guesses]
 
 
 # ------------------------------------------------------------------------------------------------

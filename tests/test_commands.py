@@ -31,10 +31,18 @@ def test_a_probe_finds_what_is_there_and_is_at_chance_on_shuffled_labels():
     torch.manual_seed(0)
     labels = torch.randint(4, (2000,))
     slots = F.one_hot(labels) + 0.1 * torch.randn(2000, 4)
-    assert metrics.probe(BRIEF, slots, 3 * labels, 1000) == {"accuracy": 100, "chance": 25}
-    assert metrics.probe(BRIEF, slots, labels[torch.randperm(2000)], 1000)["accuracy"] == pytest.approx(25, abs=5)
-    assert metrics.probe(BRIEF, slots, slots[:, :3], 1000)["r2"] > 0.98
-    assert abs(metrics.probe(BRIEF, slots, torch.rand(2000, 3), 1000)["r2"]) < 0.05
+    inputs = [slots, slots[torch.randperm(2000), :3]]  # trained as one batch, they must not help each other
+    there, shuffled = metrics.probe(BRIEF, inputs, 3 * labels, 1000)
+    assert there == {"accuracy": 100, "chance": 25} and shuffled["accuracy"] == pytest.approx(25, abs=5)
+    there, shuffled = metrics.probe(BRIEF, inputs, slots[:, :3], 1000)
+    assert there["r2"] > 0.98 and abs(shuffled["r2"]) < 0.05
+
+
+def test_tiny_numbers_fool_a_probe_until_they_are_standardised():
+    labels = torch.arange(2000) % 4
+    slots = 1 + 1e-5 * F.one_hot(labels)
+    raw, scaled = metrics.probe(BRIEF, [slots, metrics.standardised(slots, 1000)], labels, 1000)
+    assert raw["accuracy"] <= 50 and scaled["accuracy"] == 100
 
 
 @pytest.mark.parametrize(
@@ -55,7 +63,8 @@ def test_probe_commands(trained, tmp_path, monkeypatch):
     assert "other scenes" in refusal("disa.py", "probe", trained / "disa.py")
     other = write_tetrominoes(tmp_path / "other", 5, seed=1)
     result = json.loads(command("disa.py", "probe", trained / "disa.py", "--data", other, "--split", "all", "--json"))
-    assert (result["learned_from"], result["images"], len(result["probes"])) == (24, 5, 6)
+    assert (result["learned_from"], result["images"], len(result["probes"])) == (24, 5, 12)
+    assert next(iter(result["probes"])) == "shape from the shape half, standardised"
     assert result["probes"]["color from the shape half"]["chance"] == pytest.approx(100 / 6)
     assert json.loads(command("l2c.py", "probe", trained / "l2c.py", "--json"))["probes"].keys() == {
         "shape",

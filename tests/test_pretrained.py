@@ -100,9 +100,9 @@ def test_probes_find_shape_and_colour_in_their_halves_and_nothing_in_shuffled_la
     c, model, scenes = opened("disa-tetrominoes")
     slots, labels = metrics.objects(model.read, scenes.first(600), one_to_one=False)
     probe = partial(metrics.probe, metrics.DISA_PROBE._replace(steps=600), train=1200)
-    assert probe(slots[:, c.dim :], labels["shape"])["accuracy"] > 95
-    assert probe(slots[:, : c.dim], labels["color"] @ torch.tensor([1.0, 2, 4]))["accuracy"] > 95
-    shuffled = probe(slots, labels["shape"][torch.randperm(len(slots))])
+    assert probe([slots[:, c.dim :]], labels["shape"])[0]["accuracy"] > 95
+    assert probe([slots[:, : c.dim]], labels["color"] @ torch.tensor([1.0, 2, 4]))[0]["accuracy"] > 95
+    (shuffled,) = probe([slots], labels["shape"][torch.randperm(len(slots))])
     assert shuffled["accuracy"] == pytest.approx(100 / 19, abs=3)
 
 

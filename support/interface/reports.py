@@ -32,7 +32,7 @@ def show(results: dict[str, Any], as_json: bool = False) -> None:
     print(f"{results['model']} at step {results['step']:,} on {scenes_of(results)}")
     if "probes" in results:
         for name, scores in results["probes"].items():
-            print(f"{name:34}" + "   ".join(f"{key} {value:.4g}" for key, value in scores.items()))
+            print(f"{name:48}" + "   ".join(f"{key} {value:.4g}" for key, value in scores.items()))
         return
     scores = [f"{LABELS[name]} {results[name]:.2f}" for name in LABELS if name != "mse" and results[name] is not None]
     print(*scores or ["no masks to score"], f"MSE {results['mse']:.2e}" if "mse" in results else "", sep="   ")
