@@ -81,8 +81,10 @@ DATASETS = {
               f"{SUPER_CLEVR}/superCLEVR_scenes.json": "an estimated 1 GB"}),
     "msn": Dataset(
         128, 5, msn.read, fetch_from="https://drive.google.com/drive/folders/1xNV5nE7ggzISvPU36B_9NS-WlE3C78mC"),
-    "ptr": Dataset(128, 7, ptr.read, fetch_from="http://ptr.csail.mit.edu (the train and val images and annotations)"),
-    "bdd100k": Dataset(128, 11, bdd100k.read, fetch_from="https://www.bdd100k.com (the 100k images, and their labels)"),
+    "ptr": Dataset(128, 7, ptr.read, fetch_from="https://github.com/evelinehong/PTR/issues/2 (the author's links "
+                                                "to the train and val images and annotations)"),
+    "bdd100k": Dataset(128, 11, bdd100k.read, fetch_from="https://dl.cv.ethz.ch/bdd100k/data/ (the 100k images, and "
+                                                         "their labels)"),
     "folder": Dataset(128, 7, folder.read, files=""),
 }
 
