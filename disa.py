@@ -34,7 +34,7 @@ if __name__ == "__main__":  # `python -m` looks in the working folder first, whi
 
 import data
 import metrics
-from isa import ISA, InvariantSlotAttention, pool
+from isa import ISA, InvariantSlotAttention, RelativeMLP
 from slot_attention import SA, ConvDecoder, Decoder, Drawing, Encoder, PixelDecoder, Slots, float32, mlp
 from support import UserError
 from support.interface import cli, figures, reports, segment
@@ -79,13 +79,12 @@ class DISA(nn.Module):
 
         # Eq. 6: S^tex = h(sum_j w_j f(v(X) + g(G^i))). There is no second competition: each slot
         # reads the colours under the attention that it has already won.
-        values = self.texture_value(self.texture_encoder(image))[:, None]                # (B, 1, N, D)
-        where = self.attention.embed(self.texture_code, shape)                           # (B, K, N, D)
+        norm, hidden, _, out = self.texture_mlp
+        values = RelativeMLP(self.texture_value(self.texture_encoder(image)), self.texture_code, norm, hidden, out)
         weights = shape.attention / shape.attention.sum(dim=2, keepdim=True)             # (B, K, N)
-        # As in isa.py, f's last layer waits until after the mean.
-        pooled = pool(weights, self.texture_mlp[:-1](values + where))                    # (B, K, D)
+        pooled = values.mean(weights, self.attention.relative(self.attention.points, shape))
         with float32(pooled):
-            texture = self.texture_head(self.texture_mlp[-1](pooled.float()))            # (B, K, D)
+            texture = self.texture_head(pooled)                                          # (B, K, D)
         return shape._replace(vectors=torch.cat([texture, shape.vectors], dim=-1))       # (B, K, 2D)
 
     def decode(self, slots: Slots, where: Tensor | None = None) -> Drawing:

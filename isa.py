@@ -31,9 +31,50 @@ from support.interface import cli, demos, figures
 SMALLEST, LARGEST = 0.001, 2.0  # a scale is a divisor, and the image is 2 wide
 
 
-def pool(weights: Tensor, values: Tensor) -> Tensor:
-    """Each slot's weighted mean of its own values: (B, K, N) and (B, K, N, H) give (B, K, H)."""
-    return thin_product(weights[:, :, None], values)[:, :, 0]
+class RelativeMLP:
+    """f(x + g(G^i)) of Eq. 3, for features x (B, N, D) and each slot's relative grid G^i (B, K, N, 2):
+
+        f = out(relu(hidden(norm(x + g(G^i)))))                             # (B, K, N, D)
+
+    That is all that a first reading needs. Written so, it would be most of the model's cost: every layer runs for
+    every slot, position and round. But only the ReLU and the norm's deviation s are not linear, and
+    relu(W z / s + b) = relu(W z + s b) / s. So W meets x once an image, and `out` runs once a slot.
+    """
+
+    def __init__(self, x: Tensor, g: nn.Linear, norm: nn.LayerNorm, hidden: nn.Linear, out: nn.Linear) -> None:
+        self.out, self.eps, dim = out, norm.eps, x.shape[-1]
+        with float32(x):
+            # Without its mean, the norm's input is z = x + slope G^i.
+            x, slope = x + g.bias, g.weight - g.weight.mean(dim=0)          # (B, N, D), (D, 2)
+            x, weight = x - x.mean(dim=-1, keepdim=True), hidden.weight * norm.weight
+            # Its variance is a quadratic in G^i, with these coefficients.
+            self.constant = x.square().mean(dim=-1)[:, None] + norm.eps     # (B, 1, N)
+            self.linear, self.quadratic = (2 / dim * slope.T @ x.mT)[:, None], slope.T @ slope / dim
+            self.from_grid = torch.cat([(weight @ slope).T, hidden(norm.bias)[None]])  # (3, H), for G^i and s
+        self.from_x = F.linear(x, weight)[:, None]                          # (B, 1, N, H)
+
+    def units(self, relative: Tensor) -> tuple[Tensor, Tensor]:
+        """The hidden units (B, K, N, H) times s, and s (B, K, N)."""
+        with float32(points := relative.mT):                                # (B, K, 2, N)
+            turned = thin_product(self.quadratic.expand(*points.shape[:2], 2, 2), points)
+            variance = self.constant + (points * (self.linear + turned)).sum(dim=2)
+            deviation = variance.clamp(min=self.eps).sqrt()
+        code = torch.cat([points, deviation[:, :, None]], dim=2).mT         # (B, K, N, 3)
+        return (self.from_x + thin_product(code, self.from_grid)).relu_(), deviation
+
+    def dot(self, queries: Tensor, relative: Tensor) -> Tensor:
+        """q . f at each position (B, K, N), by q . (W h + b) = (W^T q) . h + q . b"""
+        units, deviation = self.units(relative)
+        with float32(queries):
+            moved, offset = queries @ self.out.weight, queries @ self.out.bias
+        return thin_product(moved[:, :, None], units.mT)[:, :, 0] / deviation + offset[..., None]
+
+    def mean(self, weights: Tensor, relative: Tensor) -> Tensor:
+        """The weighted mean of f (B, K, D). The weights sum to one, so mean(W h + b) = W mean(h) + b."""
+        units, deviation = self.units(relative)
+        pooled = thin_product((weights / deviation)[:, :, None], units)[:, :, 0]  # (B, K, H)
+        with float32(pooled):
+            return self.out(pooled.float())
 
 
 class InvariantSlotAttention(nn.Module):
@@ -58,7 +99,8 @@ class InvariantSlotAttention(nn.Module):
         self.hidden, self.out = nn.Linear(dim, hidden), nn.Linear(hidden, dim)     # f, one for both
         self.query = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, dim))
         self.update = sa.SlotUpdate(dim, 128)
-        self.register_buffer("points", grid(size), persistent=False)
+        # In memory all x come before all y, as sums along the positions are then several times faster.
+        self.register_buffer("points", grid(size).T.contiguous().T, persistent=False)
 
     def relative(self, points: Tensor, slots: Slots) -> Tensor:
         """Points (N, 2) of the image, as each slot sees them: (B, K, N, 2)."""
@@ -69,11 +111,6 @@ class InvariantSlotAttention(nn.Module):
         # object lies well inside [-1, 1].
         return offset if slots.scale is None else offset / (self.reach * slots.scale[:, :, None])
 
-    def embed(self, g: nn.Linear, slots: Slots) -> Tensor:
-        """g(G^i): a linear embedding (B, K, N, D) of where each feature lies in each slot's frame."""
-        points = self.relative(self.points, slots)
-        return thin_product(points, g.weight.T) + g.bias if torch.compiler.is_compiling() else g(points)
-
     def frame(self, attention: Tensor, weights: Tensor) -> tuple[Tensor, Tensor | None]:
         """A slot's position and scale are the mean and the deviation of its attention. Both inputs are (B, K, N)."""
         with float32(weights):
@@ -81,7 +118,7 @@ class InvariantSlotAttention(nn.Module):
             position = thin_product(weights, self.points)                   # (B, K, 2)
             if not self.use_scale:
                 return position, None
-            squares = (self.points.T.contiguous() - position[..., None]).square()  # (B, K, 2, N)
+            squares = (self.points.T - position[..., None]).square()  # (B, K, 2, N)
             # The code adds eps to the attention before it is normalised, not to w. Only empty slots notice.
             share = (attention + sa.EPSILON)[:, :, None]                    # (B, K, 1, N)
             variance = (share * squares).sum(dim=-1) / share.sum(dim=-1)    # (B, K, 2)
@@ -101,8 +138,11 @@ class InvariantSlotAttention(nn.Module):
         return Slots(self.first_slots + jitter, noise.new_empty(0), position, scale)
 
     def forward(self, features: Tensor, noise: Tensor) -> Slots:
-        features = self.norm(features)[:, None]                             # (B, 1, N, C)
-        keys, values = self.key(features), self.value(features)             # (B, 1, N, D)
+        features = self.norm(features)                                      # (B, N, C)
+        # Eq. 3: every slot has keys and values of its own, f(k(X) + g(G^i)) and f(v(X) + g(G^i)).
+        # They hold the features, and where those lie in the slot's frame.
+        keys = RelativeMLP(self.key(features), self.code, self.key_norm, self.hidden, self.out)
+        values = RelativeMLP(self.value(features), self.code, self.value_norm, self.hidden, self.out)
         slots = self.start(noise)
         first = vectors = slots.vectors                                     # (B, K, D)
 
@@ -114,30 +154,14 @@ class InvariantSlotAttention(nn.Module):
                 # reaches the early passes through position and scale.
                 vectors = vectors.detach() + (first - first.detach())
 
-            # Every slot has keys and values of its own: the features, plus where they lie in its frame.
-            embedding = self.embed(self.code, slots)                        # (B, K, N, D): g(G^i)
+            relative = self.relative(self.points, slots)                    # (B, K, N, 2): G^i
             with float32(vectors):
                 queries = self.query(vectors) * vectors.shape[-1] ** -0.5   # (B, K, D)
-            logits = self.dot_f(queries, keys + embedding)                  # Eq. 3: q . f(k(X) + g(G^i))
-            attention, weights = compete(logits)                            # Eq. 1, (B, K, N)
+            attention, weights = compete(keys.dot(queries, relative))       # Eq. 1, (B, K, N)
             if iteration < self.iterations:
-                update = self.mean_f(weights, values + embedding)           # Eq. 3: sum_j w_j f(v(X) + g(G^i))
-                vectors = self.update(vectors, update)
+                vectors = self.update(vectors, values.mean(weights, relative))  # Eq. 2, (B, K, D)
             slots = Slots(vectors, attention, *self.frame(attention, weights))  # Eq. 4
         return slots
-
-    # f is an MLP, and its last layer, W h + b, is linear. So that layer can run once a slot, not once a position.
-
-    def dot_f(self, queries: Tensor, x: Tensor) -> Tensor:
-        """q . f(x), by q . (W h + b) = (W^T q) . h + q . b"""
-        hidden = self.hidden(self.key_norm(x)).relu()                       # (B, K, N, H)
-        with float32(queries):
-            moved, offset = queries @ self.out.weight, queries @ self.out.bias
-        return thin_product(hidden, moved[..., None])[..., 0] + offset[..., None]  # (B, K, N)
-
-    def mean_f(self, weights: Tensor, x: Tensor) -> Tensor:
-        """The weighted mean of f(x). The weights sum to one, so mean(W h + b) = W mean(h) + b."""
-        return self.out(pool(weights, self.hidden(self.value_norm(x)).relu()))  # (B, K, D)
 
     def broadcast(self, slots: Slots, embedding: nn.Linear) -> Broadcast:
         """The decoder draws in the slot's frame too, so moving the frame moves the object."""
