@@ -79,8 +79,8 @@ class DISA(nn.Module):
 
         # Eq. 6: S^tex = h(sum_j w_j f(v(X) + g(G^i))). There is no second competition: each slot
         # reads the colours under the attention that it has already won.
-        norm, hidden, _, out = self.texture_mlp
-        values = RelativeMLP(self.texture_value(self.texture_encoder(image)), self.texture_code, norm, hidden, out)
+        f: Any = self.texture_mlp
+        values = RelativeMLP(self.texture_value(self.texture_encoder(image)), self.texture_code, f[0], f[1], f[3])
         weights = shape.attention / shape.attention.sum(dim=2, keepdim=True)             # (B, K, N)
         pooled = values.mean(weights, self.attention.relative(self.attention.points, shape))
         with float32(pooled):
