@@ -133,14 +133,14 @@ class Scenes:
     def __len__(self) -> int:
         return len(self.images)
 
-    def only(self, rows: slice | Tensor) -> "Scenes":
+    def only(self, rows: slice | Tensor) -> Scenes:
         return replace(self, images=self.images[rows], masks=None if self.masks is None else self.masks[rows],
                        properties={name: values[rows] for name, values in self.properties.items()})
 
-    def first(self, count: int) -> "Scenes":
+    def first(self, count: int) -> Scenes:
         return self.only(slice(count))
 
-    def labelled(self, count: int) -> "Scenes":
+    def labelled(self, count: int) -> Scenes:
         """The first scenes that have masks, or just the first if none has."""
         if self.masks is None:
             return self.first(count)

@@ -399,7 +399,7 @@ class VAE(nn.Module):
         return self.decoder(self.post_quant_conv(latents / self.SCALE))
 
     @classmethod
-    def pretrained(cls, path: str | Path | None = None) -> "VAE":
+    def pretrained(cls, path: str | Path | None = None) -> VAE:
         """The published weights: from `path`, the file or its folder, or else downloaded once."""
         advice = "fetch the file yourself and name it with --vae PATH; --preset quick needs no VAE"
         file = weights_file(cls.URL, cls.SHA256, "335 MB", advice, path)

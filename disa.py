@@ -16,8 +16,6 @@ handed the shape for free, so it gains nothing by storing it; a small penalty sq
 Shapes:  B images   K slots   D numbers in each half   C channels   N feature positions   P pixels
 """
 
-from __future__ import annotations
-
 import sys
 from argparse import Namespace
 from dataclasses import dataclass

@@ -18,8 +18,6 @@ chair, it is not. The judge of "plausible" is the diffusion decoder that is bein
 Shapes:  B images   K slots   D numbers a slot   N feature positions   T latent cells   C channels
 """
 
-from __future__ import annotations
-
 import math
 import sys
 from argparse import Namespace

@@ -299,7 +299,7 @@ class Slots(NamedTuple):
     position: Tensor | None = None  # (B, K, 2), from isa.py on
     scale: Tensor | None = None     # (B, K, 2)
 
-    def towards(self, end: "Slots", share: float) -> "Slots":
+    def towards(self, end: Slots, share: float) -> Slots:
         return Slots._make(None if a is None or b is None else a.lerp(b, share) for a, b in zip(self, end, strict=True))
 
 

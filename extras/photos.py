@@ -80,7 +80,7 @@ class HalfSide(Patches):
 
 
 class Model(l2c.Model):
-    def __init__(self, c: "Config") -> None:
+    def __init__(self, c: Config) -> None:
         side = c.size // (2 * PATCH)
 
         def transformer() -> Transformer:

@@ -13,11 +13,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple
 
 from support import UserError
 
-T = TypeVar("T")
 ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz")
 LARGEST_FILE = 256 << 20  # of those read whole: one image, one mask, one scene's labels
 LARGEST_ARRAY = 1 << 30
@@ -119,7 +118,7 @@ def members_of(path: Path, wanted: Callable[[str], bool]) -> Iterator[Member]:
                 pass
 
 
-def decode_all(jobs: Iterable[tuple[Member, Callable[[bytes], T]]]) -> Iterator[T]:
+def decode_all[T](jobs: Iterable[tuple[Member, Callable[[bytes], T]]]) -> Iterator[T]:
     """Read each member in turn and decode on all cores: Pillow and zlib release the interpreter's lock."""
 
     def run(decode: Callable[[bytes], T], content: bytes, where: str) -> T:

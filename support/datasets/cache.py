@@ -65,7 +65,7 @@ def cached(name: str, state: object, blocks: Iterable[Block], total: int | None 
                     shutil.rmtree(outdated, ignore_errors=True)
     try:
         return {path.stem: np.load(path, mmap_mode="c") for path in folder.glob("*.npy")}
-    except (ValueError, EOFError):
+    except ValueError, EOFError:
         raise UserError(f"the cache in {folder} is damaged; delete that folder, and it will be made again") from None
 
 

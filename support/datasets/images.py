@@ -38,7 +38,7 @@ def is_ours(content: bytes) -> bool:
     return OURS.encode() in content[:HEADER]
 
 
-def turn(image: Image.Image) -> "Lock | nullcontext[None]":
+def turn(image: Image.Image) -> Lock | nullcontext[None]:
     """Threads decode small images together and large ones in turn, which bounds the memory."""
     return ONE_AT_A_TIME if image.width * image.height > 4_000_000 else nullcontext()
 

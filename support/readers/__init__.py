@@ -7,15 +7,12 @@ rows that are in use.
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from re import Match
-from typing import TypeVar
 
 import numpy as np
 
 from support import UserError
 from support.datasets import archives, images
 from support.datasets.cache import Block
-
-T = TypeVar("T")
 
 
 def scene(key: str, **arrays: np.ndarray) -> Block:
@@ -28,7 +25,7 @@ def image_scene(key: str, where: str, size: int, content: bytes, share: float = 
         return scene(key, images=images.fit_image(images.as_rgb(image), size, share))
 
 
-def optional(where: str, decode: Callable[[T], Block], content: T) -> Block:
+def optional[T](where: str, decode: Callable[[T], Block], content: T) -> Block:
     """Training needs no labels, so a broken one is reported and left out."""
     try:
         with archives.naming(where):

@@ -6,7 +6,7 @@ import json
 import zipfile
 from pathlib import Path
 from pickle import UnpicklingError
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +18,6 @@ from support.training.settings import Recipe
 
 FORMAT = 2
 SHIPPED = Path(__file__).resolve().parents[2] / "pretrained"
-R = TypeVar("R", bound=Recipe)
 
 
 class Origin(NamedTuple):
@@ -52,7 +51,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def read_config(run: str | Path, settings: type[R]) -> R:
+def read_config[R: Recipe](run: str | Path, settings: type[R]) -> R:
     """A setting that is newer than the folder takes its default."""
     if not ((folder := find(run)) / "config.json").is_file():
         raise UserError(f"{folder} is not a run folder: it has no config.json")
@@ -86,7 +85,7 @@ def inherited(given: dict[str, Any], settings: type[Recipe]) -> dict[str, Any]:
 def read_seen(folder: Path) -> np.ndarray | None:
     try:
         return np.load(folder / "seen.npy")
-    except (FileNotFoundError, ValueError, EOFError):
+    except FileNotFoundError, ValueError, EOFError:
         return None
 
 
@@ -106,7 +105,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
             if archive.testzip():
                 raise zipfile.BadZipFile
         state = torch.load(path, map_location="cpu", weights_only=True)
-    except (zipfile.BadZipFile, UnpicklingError, RuntimeError, EOFError, ValueError):
+    except zipfile.BadZipFile, UnpicklingError, RuntimeError, EOFError, ValueError:
         raise UserError(f"{path} is cut off, damaged or not a checkpoint") from None
     if not isinstance(state, dict) or state.get("format") not in range(1, FORMAT + 1):
         raise UserError(f"{path} is not a checkpoint of format 1 to {FORMAT}, those that this version reads")

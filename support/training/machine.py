@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from datetime import timedelta
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,7 +22,6 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from support import UserError, note
 from support.training.settings import MachineSettings
 
-M = TypeVar("M", bound=nn.Module)
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Activations that a CPU holds at once. A constant, because another cut would round differently.
 CPU_BYTES = 2 << 30
@@ -51,7 +50,7 @@ def choose_precision(device: torch.device) -> str:
     return "bf16" if device.type == "cpu" and native else "fp32"
 
 
-def placed(model: M, device: torch.device) -> M:
+def placed[M: nn.Module](model: M, device: torch.device) -> M:
     """Convolutions follow their weights' layout, and channels last is the faster. MPS has faults with it."""
     layout = torch.contiguous_format if device.type == "mps" else torch.channels_last
     return model.to(device, memory_format=layout)  # type: ignore[call-overload]
@@ -99,7 +98,7 @@ class Machine:
             return torch.cuda.mem_get_info(self.device)[0]
         return torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
 
-    def place(self, model: M) -> M:
+    def place[M: nn.Module](self, model: M) -> M:
         return placed(model, self.device)
 
     def prepare(self, model: nn.Module, batch: Sequence[Tensor], some_idle: bool = False) -> nn.Module:

@@ -50,7 +50,7 @@ STOPS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTE
 class Terminal:
     """Standard error, for the progress bar. When its reader goes away, the run is asked to save and stop."""
 
-    def __init__(self, run: "Run") -> None:
+    def __init__(self, run: Run) -> None:
         self.run = run
 
     def __getattr__(self, name: str) -> Any:

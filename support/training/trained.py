@@ -1,7 +1,7 @@
 """A network together with the run that made it. Each script's `load` returns a subclass, which reads images."""
 
 from pathlib import Path
-from typing import Generic, Self, TypeVar
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -11,11 +11,8 @@ from support.training.checkpoints import Origin, find, load_weights, read_seen
 from support.training.machine import choose_device, placed
 from support.training.settings import Recipe, within_limits
 
-R = TypeVar("R", bound=Recipe)
-N = TypeVar("N", bound=nn.Module)
 
-
-class FromRun(nn.Module, Generic[R, N]):
+class FromRun[R: Recipe, N: nn.Module](nn.Module):
     def __init__(self, config: R, preset: R, network: N, origin: Origin | None = None) -> None:
         super().__init__()
         self.config, self.network, self.changes = config, network, config.changes(preset)
