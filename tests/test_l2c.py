@@ -190,7 +190,7 @@ def test_vae_reproduces_the_published_one(samples, vae_file):
 
 def test_another_vae_file_is_refused(tmp_path):
     (tmp_path / "vae.safetensors").write_bytes(b"something else")
-    with pytest.raises(UserError, match="vae.safetensors is not the published"):
+    with pytest.raises(UserError, match="vae.safetensors is another file than https://.*/sd-vae-ft-ema/"):
         VAE.pretrained(tmp_path / "vae.safetensors")
 
 

@@ -89,7 +89,7 @@ def test_a_move_shifts_the_masks_centroid_by_that_much():
         return model.network.decode(slots._replace(position=position)).masks.argmax(dim=1) == slot[:, None]
 
     shift = torch.tensor([3.0, -2.0])
-    target = lone.any(dim=1).roll((-2, 3), dims=(1, 2))
+    target = lone.any(dim=1).bool().roll((-2, 3), dims=(1, 2))
     free = ~(target & (scenes.masks[:200] > 1)).flatten(1).any(1) & ~lone[..., :2, :].flatten(1).any(1).bool()
     free &= ~lone[..., -3:].flatten(1).any(1).bool()  # it meets neither another piece nor the border
     before, after = (mask.float() @ pixels / mask.sum(1, keepdim=True) for mask in map(mask_after, (0 * shift, shift)))

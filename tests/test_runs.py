@@ -8,6 +8,7 @@ import re
 import shutil
 import signal
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -215,8 +216,10 @@ def test_a_full_disk_keeps_the_old_checkpoint(run):
 
 @pytest.mark.parametrize("how", ["hang up", "closed pipe"])
 def test_a_run_that_loses_its_terminal_saves(records, tmp_path, how):
-    process = start(*flags("disa.py", records, tmp_path, 100_000))
-    while ("step/s" if how == "hang up" else "with masks") not in process.stderr.buffer.read1().decode():
+    heed = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
+    process = start(*flags("disa.py", records, tmp_path, 100_000), preexec_fn=heed)
+    read, sign = (process.stderr.buffer.read1, b"step/s") if how == "hang up" else (process.stderr.readline, "masks")
+    while sign not in read():
         assert process.poll() is None
     process.send_signal(signal.SIGHUP) if how == "hang up" else process.stderr.close()
     assert process.wait(timeout=200) == 128 + (signal.SIGHUP if how == "hang up" else signal.SIGPIPE)
@@ -297,7 +300,7 @@ def test_an_l2c_run_of_format_1_goes_on_with_the_flags_that_the_refusal_names(re
         ("l2c.py --dataset textured --batch-size 3", "even"),
         ("l2c.py --dataset textured --model lsd --prior 1", "no surrogate"),
         ("l2c.py --dataset clevrtex --source generated", "no generated source"),
-        ("l2c.py --dataset ptr", "ptr.csail.mit.edu"),
+        ("l2c.py --dataset ptr", "evelinehong/PTR"),
         ("l2c.py --dataset clevrtex", "--data PATH; --dataset textured needs no download"),
     ],
 )

@@ -11,7 +11,6 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
-from os.path import commonprefix
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -258,7 +257,7 @@ def read(paths: list[Path], size: int, masks: str = "", hold_out: str = "name") 
         raise UserError(
             "; ".join([f"{paths[0]} holds no images in a format that is read here: export {kinds}", *remarks])
         )
-    shared = len(commonprefix([names.parts(name)[0] for name in looks]))
+    shared = names.shared_folders(looks)
     if 1 < len(places := Counter("/".join(names.parts(name)[0][: shared + 1]) or "." for name in looks)) <= 6:
         remarks.append(
             "image files are in " + ", ".join(f"{place}/ ({count:,})" for place, count in sorted(places.items()))

@@ -7,7 +7,7 @@ import hashlib
 import re
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from os.path import commonprefix
+from itertools import takewhile
 from pathlib import PurePosixPath
 
 from support import UserError
@@ -48,9 +48,15 @@ def core(text: str) -> Words:
     return tuple(w for w in words(text) if not any(role.fullmatch(w) for role in (MASK, IMAGE, OTHER_MAP)))
 
 
+def shared_folders(names: Iterable[str]) -> int:
+    """How many folders deep all these files lie together."""
+    levels = zip(*(parts(name)[0] for name in names), strict=False)
+    return len([*takewhile(lambda level: len({*level}) == 1, levels)])
+
+
 def marked(names: list[str], role: re.Pattern[str]) -> set[str]:
     """The files whose stem, or else whose deepest folder with any role, has this one. What all share says nothing."""
-    shared = len(commonprefix([parts(name)[0] for name in names]))
+    shared = shared_folders(names)
 
     def has_role(name: str) -> bool:
         folders, stem = parts(name)
@@ -174,7 +180,7 @@ def lottery(identities: set[str], lacking: list[str]) -> dict[str, str]:
 def splits_by_name(identities: dict[str, str]) -> dict[str, str]:
     """Folders decide. Each split that has none takes its share of the training images."""
     named = {name: named_split(name) for name in identities}
-    if len({*named.values()}) == 1 and commonprefix([parts(name)[0] for name in named]):
+    if len({*named.values()}) == 1 and shared_folders(named):
         # An archive of `my test photos/` says nothing by the name of its one folder.
         named = {name: named_split(name.partition("/")[2]) or exact_split(name) for name in named}
     pool = {name: text for name, text in identities.items() if named[name] in ("", "train")}
