@@ -142,9 +142,9 @@ class Config(l2c.Config):
 def preset(given: dict[str, Any]) -> Config:
     require("transformers")
     c = data.basics({"model": "photos", "preset": "quick"} | given) | dict(
-        size=448, slots=11, dim=64, iterations=4, width=64, depth=2, heads=4, expansion=2, diffusion=0.0, prior=0.0,
-        reg=1.0, compose_start=150, prior_group=1, steps=2000, batch_size=16, lr=3e-3, beta2=0.99, muon_lr=4e-3,
-        warmup=50, cooldown=1000, clip=1.0)
+        size=448, slots=11, dim=64, iterations=4, width=64, depth=1, heads=4, expansion=2, diffusion=0.0, prior=0.0,
+        reg=1.0, compose_start=150, prior_group=1, steps=1500, batch_size=16, lr=3e-3, beta2=0.99, muon_lr=4e-3,
+        warmup=50, cooldown=750, clip=1.0)
     return Config.of(c)
 
 
