@@ -425,11 +425,14 @@ class Waves(nn.Module):
 class FourierSummary(nn.Module):
     """Adds to each slot its centre, and the Fourier transform of what it attends to: a mean has no outline."""
 
+    learns: Tensor
+
     def __init__(self, count: int, side: int, dim: int) -> None:
         super().__init__()
         self.side, self.waves = side, Waves(count, side)
         self.projection = nn.Parameter(torch.zeros(4 * 2 * count, dim))
-        self.learns = True  # until --waves-start it stays zero: with it from the start, the slots tile the image
+        # Until --waves-start the projection stays zero: with it from the start, the slots tile the image.
+        self.register_buffer("learns", torch.ones(()), persistent=False)  # a plain flag would compile anew
 
     def forward(self, slots: Tensor, attention: Tensor, image: Tensor) -> Tensor:
         with float32(slots):
@@ -468,7 +471,7 @@ class FourierSurrogate(nn.Module):
 
 def start_waves(c: Config, encoder: SlotEncoder, step: int) -> None:
     if encoder.summary:
-        encoder.summary.learns = step > c.waves_start or bool(c.init)  # trained slots need theirs at once
+        encoder.summary.learns.fill_(step > c.waves_start or bool(c.init))  # trained slots need theirs at once
 
 
 # ------------------------------------------------------------------------------------------------
