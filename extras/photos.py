@@ -245,7 +245,10 @@ class Trained(FromRun[Config, Model]):
         """The attention (B, K, h, w) and the slots, from DINOv2's features on any grid."""
         c, x = self.config, self.network.components(features.to(self.network.components.mean))
         noise = torch.randn(1 if shared else len(x), c.slots, c.dim).to(x.device)
-        slots, attention = self.network.encoder(x, noise.expand(len(x), -1, -1))
+        # The slots approach a fixed point. More rounds than training can afford join more parts into wholes.
+        (encoder := self.network.encoder).attention.iterations = 4 * c.iterations
+        slots, attention = encoder(x, noise.expand(len(x), -1, -1))
+        encoder.attention.iterations = c.iterations
         return metrics.Reading(attention.unflatten(2, x.shape[2:]), slots, None)
 
     def fine_features(self, image: Tensor) -> Tensor:
