@@ -10,6 +10,8 @@ encoder reads such features, and the decoders draw them. Read l2c.py first: the 
 Appendix B.7 of Jung et al. 2024 has the frozen DINOv2 too. It decodes pixels, with Stable Diffusion as the judge, in
 three long phases; that is stable_l2c.py. This has one short phase, and a judge only if `--prior` asks for one.
 
+It needs many photos of one kind of scene: docs/photos.md has the scores, and the failures.
+
     pip install transformers
     python -m extras.photos --dataset folder --data photos/
     python -m extras.photos segment runs/photos-folder-quick-seed0 photos/
