@@ -67,7 +67,7 @@ class RelativeMLP:
         units, deviation = self.units(relative)
         with float32(queries):
             moved, offset = queries @ self.out.weight, queries @ self.out.bias
-        return thin_product(moved[:, :, None], units.mT)[:, :, 0] / deviation + offset[..., None]
+        return thin_product(units, moved[..., None])[..., 0] / deviation + offset[..., None]
 
     def mean(self, weights: Tensor, relative: Tensor) -> Tensor:
         """The weighted mean of f (B, K, D). The weights sum to one, so mean(W h + b) = W mean(h) + b."""
