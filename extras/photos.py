@@ -10,7 +10,8 @@ encoder reads such features, and the decoders draw them. Read l2c.py first: the 
 Appendix B.7 of Jung et al. 2024 has the frozen DINOv2 too. It decodes pixels, with Stable Diffusion as the judge, in
 three long phases; that is stable_l2c.py. This has one short phase, and a judge only if `--prior` asks for one.
 
-It needs many photos of one kind of scene: docs/photos.md has the scores, and the failures.
+The slots need many photos of one kind of scene. Where they fail, k-means on the same features takes over, and
+every command says so. docs/photos.md has the scores.
 
     pip install transformers
     python -m extras.photos --dataset folder --data photos/
@@ -30,6 +31,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from scipy.cluster import vq
 from torch import Tensor, nn
 
 import data
@@ -38,6 +40,7 @@ import metrics
 from diffusion_decoder import Diffusion, PatchDenoiser, Patches, Transformer, as_image, as_tokens
 from extras.stable_l2c import Dino, located, require
 from slot_attention import grid
+from support import note
 from support.datasets import sources
 from support.interface import cli, figures, reports, segment
 from support.training import FromRun, Machine, Run, adam, inherited, learned, read_config, refuse, resized
@@ -82,6 +85,8 @@ class HalfSide(Patches):
 
 
 class Model(l2c.Model):
+    grasp: Tensor
+
     def __init__(self, c: Config) -> None:
         side = c.size // (2 * PATCH)
 
@@ -96,6 +101,7 @@ class Model(l2c.Model):
         self.dino = Dino(c.dino, side)
         refuse((c.features > self.dino.channels, f"--features must be at most {self.dino.channels} for this DINOv2"))
         self.components = Components(self.dino.channels, c.features)
+        self.register_buffer("grasp", torch.tensor(1.0))  # the last validation's `Trained.grasp`
 
 
 def follow_edges(masks: Tensor, image: Tensor) -> Tensor:
@@ -117,6 +123,14 @@ def follow_edges(masks: Tensor, image: Tensor) -> Tensor:
         for weight, other in zip(weights, before, strict=True):
             masks.addcmul_(weight, other)
     return masks
+
+
+def explained(masks: Tensor, x: Tensor) -> Tensor:
+    """The variance of the features (B, C, h, w) that lies between the segments of the masks (B, K, h, w)."""
+    members, x = F.one_hot(masks.flatten(2).argmax(dim=1)).to(x), x.flatten(2)          # (B, h w, K), (B, C, h w)
+    # sum_k n_k |mean_k - mean|^2 / sum_k n_k, where the mean is the photo's own
+    sums, counts = (x - x.mean(dim=2, keepdim=True)) @ members, members.sum(dim=1, keepdim=True)
+    return (sums.square() / counts.clamp(min=1)).sum() / counts.sum()
 
 
 # ------------------------------------------------------------------------------------------------
@@ -223,11 +237,13 @@ def train(c: Config) -> None:
         run.log(norm)
         if run.time_to_validate():  # on the coarse features, which are at hand
             scores = metrics.score(trained.attend, replace(validation, images=watched))
-            run.validated(scores | {"loss": trained.loss(watched)})
+            model.grasp.fill_(grasp := trained.grasp(watched[:32]))
+            run.validated(scores | {"loss": trained.loss(watched), "grasp": grasp})
         if run.time_to_save():
             run.save(trained.picture(validation.images[:6], watched[:6]))
     if run.writes:
         run.finish(trained.score(test))
+        trained.report_failure()
         metrics.check_memorising(trained.loss, features[: len(scenes)], watched)
 
 
@@ -263,8 +279,34 @@ class Trained(FromRun[Config, Model]):
         return torch.cat([follow_edges(*one) for one in zip(attention.split(1), image.split(1), strict=True)])
 
     def read(self, images: Tensor, *, shared: bool = False) -> metrics.Reading:
-        attention, slots, _ = self.attend(self.fine_features(image := self.prepared(images)), shared)
+        attention, slots, _ = self.attend(features := self.fine_features(image := self.prepared(images)), shared)
+        if self.failed:  # no slot describes these segments
+            attention, slots = self.clusters(features), torch.full_like(slots, torch.nan)
         return metrics.Reading(self.outlined(attention, image), slots, None)
+
+    def clusters(self, features: Tensor, position: float = 9, seed: int = 0) -> Tensor:
+        """The baseline, which learns nothing: k-means on each photo's features and places. Masks (B, K, h, w)."""
+        x, count = self.network.components(features.to(self.network.components.mean)), self.config.slots
+        points = torch.cat([as_tokens(x).cpu(), position * grid(x.shape[2]).expand(len(x), -1, -1)], dim=2)
+        centres = [torch.from_numpy(vq.kmeans(one.numpy(), count, iter=5, seed=seed)[0]) for one in points]
+        nearest = torch.stack([torch.cdist(*pair).argmin(dim=1) for pair in zip(points, centres, strict=True)])
+        return F.one_hot(nearest, count).mT.unflatten(2, x.shape[2:]).to(x)
+
+    @torch.no_grad()
+    def grasp(self, features: Tensor) -> float:
+        """The variance that the slots' masks explain, as a share of what k-means' do. It needs no labels."""
+        x = self.network.components(features.to(self.network.components.mean))
+        return (explained(self.attend(features).masks, x) / explained(self.clusters(features), x)).item()
+
+    @property
+    def failed(self) -> bool:
+        """Given few scenes, the slots only learn to name the scene, and their masks ignore what is in it."""
+        return bool(self.network.grasp < 0.7)
+
+    def report_failure(self) -> None:
+        if self.failed:
+            note(f"this run's slots found no objects (grasp {self.network.grasp:.2f}), so its masks are k-means' "
+                 "and its slots NaN; slots need more photos of one kind of scene (see docs/photos.md)")
 
     @torch.no_grad()
     def loss(self, features: Tensor) -> float:
@@ -273,7 +315,8 @@ class Trained(FromRun[Config, Model]):
         return F.mse_loss(self.network.surrogate(self.attend(features).slots), target).item()
 
     def score(self, scenes: data.Scenes) -> dict[str, Any]:
-        return metrics.describe(self, scenes, "attention") | metrics.score(self.read, scenes)
+        name = {"model": "k-means"} if self.failed else {}  # so that no table credits the slots
+        return metrics.describe(self, scenes, "attention") | name | metrics.score(self.read, scenes)
 
     @torch.no_grad()
     def picture(self, images: Tensor, features: Tensor) -> Image.Image:
@@ -285,22 +328,15 @@ class Trained(FromRun[Config, Model]):
 
 def load(run: str | Path, *, best: bool = False, slots: int | None = None, device: str = "cpu") -> Trained:
     c = read_config(run, Config)
-    return Trained(c, preset(c.choices()), Model(c)).restore(run, best, slots, device)
+    (model := Trained(c, preset(c.choices()), Model(c)).restore(run, best, slots, device)).report_failure()
+    return model
 
 
 def kmeans(model: Trained, args: Namespace) -> None:
     """Score a baseline that learns nothing: k-means on each photo's features, with the same outlines."""
-    from scipy.cluster import vq
-
-    def clusters(features: Tensor) -> Tensor:
-        x = as_tokens(model.network.components(features[None]))[0].cpu()   # (h w, C)
-        x = torch.cat([x, args.position * grid(features.shape[1])], dim=1)
-        centres = torch.from_numpy(vq.kmeans(x.numpy(), model.config.slots, iter=5, seed=args.seed)[0])
-        return torch.eye(model.config.slots)[torch.cdist(x, centres).argmin(dim=1)].T.unflatten(1, features.shape[1:])
-
     def read(images: Tensor) -> metrics.Reading:
-        masks = torch.stack([*map(clusters, model.fine_features(image := model.prepared(images)))])
-        return metrics.Reading(model.outlined(masks.to(image.device), image), torch.empty(0), None)
+        masks = model.clusters(model.fine_features(image := model.prepared(images)), args.position, args.seed)
+        return metrics.Reading(model.outlined(masks, image), torch.empty(0), None)
 
     scenes = data.for_run(model.config, args)
     results = metrics.describe(model, scenes, "attention") | {"model": "k-means"} | metrics.score(read, scenes)

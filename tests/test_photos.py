@@ -63,6 +63,39 @@ def test_a_run_folder_is_enough_to_score_segment_and_load(words, tmp_path):
     assert "multiple of 56" in refusal(*words, tmp_path / "other", "--size", 100)
 
 
+def test_explained_variance_is_scikit_learns():
+    from sklearn.metrics import calinski_harabasz_score
+
+    torch.manual_seed(0)
+    x, masks = 2 + torch.randn(5, 6, 6), torch.rand(4, 6, 6) * torch.tensor([1, 0, 1, 1])[:, None, None]
+    between, total = photos.explained(masks[None], x[None]), x.flatten(1).var(dim=1, correction=0).sum()
+    theirs = calinski_harabasz_score(x.flatten(1).T, masks.argmax(dim=0).flatten())
+    assert between / (total - between) * (36 - 3) / (3 - 1) == pytest.approx(theirs, rel=1e-4)
+
+
+@pytest.mark.parametrize("grasp", [0.3, 0.9])
+def test_kmeans_takes_over_by_name_where_the_slots_fail(words, tmp_path, capsys, grasp):
+    command(*words, tmp_path)
+    saved = checkpoint(tmp_path)
+    assert saved["model"]["grasp"] == pytest.approx(saved["log"][-1]["val_grasp"], abs=1e-3)
+    saved["model"]["grasp"].fill_(grasp)
+    torch.save(saved, tmp_path / "checkpoint.pt")
+    capsys.readouterr()
+    slots = photos.load(tmp_path)(torch.rand(1, 3, 112, 112)).slots
+    assert ("k-means" in capsys.readouterr().err) == slots.isnan().any() == (grasp < 0.7)
+    ours, baseline = (json.loads(command("extras.photos", name, tmp_path, "--json")) for name in ("eval", "kmeans"))
+    assert (ours == baseline) == (ours["model"] == "k-means") == (grasp < 0.7)
+
+
+def test_grasp_is_one_for_the_true_segments_and_zero_for_one_slot(words, tmp_path, monkeypatch):
+    command(*words, tmp_path)
+    model, true = photos.load(tmp_path), F.one_hot(torch.tensor([0, 1, 1, 2]).expand(2, 4, 4)).movedim(-1, 1).float()
+    features = 100 * torch.einsum("bkhw,ck->bchw", true, model.network.components.basis[:, :3].sign())
+    for masks, expected in (true, 1), (torch.ones_like(true), 0):
+        monkeypatch.setattr(model, "attend", lambda _, masks=masks: metrics.Reading(masks, None, None))
+        assert model.grasp(features) == pytest.approx(expected, abs=1e-4)
+
+
 def test_components_are_scikit_learns():
     from sklearn.decomposition import PCA
 
