@@ -152,6 +152,7 @@ class Config(Recipe):
     iterations: int = 3         # Slot attention runs for this many rounds.
     channels: int = 32          # The encoder has this many channels.
     texture_channels: int = 32  # DISA's texture encoder has this many channels.
+    kernel: int = 5             # After its first layer, the encoder has kernels of this side.
     texture_kernel: int = 5     # After its first layer, DISA's texture encoder has kernels of this side.
     stride: int = 1             # The encoders' first layer has this stride.
     hidden: int = 64            # The MLP that makes ISA's keys and values has this many units.
@@ -194,7 +195,7 @@ class Config(Recipe):
     clip: float = 0.05          # The gradient's norm is clipped to this.
 
     durations = "warmup", "half_life", "cooldown", "variance_start"
-    architecture = ("dim", "iterations", "channels", "texture_channels", "texture_kernel", "stride", "hidden",
+    architecture = ("dim", "iterations", "channels", "texture_channels", "kernel", "texture_kernel", "stride", "hidden",
                     "learn_frames", "use_scale", "first_scale", "reach", "decoder", "decoder_channels", "texture_width",
                     "decoder_depth", "doublings", "texture_waves", "mask_waves", "gain", "clip_textures", "sobel")
     positive = ("dim", "iterations", "channels", "texture_channels", "stride", "hidden", "reach", "decoder_channels",
@@ -229,7 +230,8 @@ def configure(given: dict[str, Any]) -> Config:
     c = preset(given).with_flags(given)
     refuse((c.size % 2**c.doublings or c.doublings > c.decoder_depth,
             f"--size must halve {c.doublings} times (--doublings), and --decoder-depth be as large"),
-           (c.texture_kernel % 2 == 0 or c.beta2 >= 1, "--texture-kernel must be odd, and --beta2 less than 1"),
+           (c.kernel * c.texture_kernel % 2 == 0, "--kernel and --texture-kernel must be odd"),
+           (c.beta2 >= 1, "--beta2 must be less than 1"),
            (not c.pixels and (c.mask_noise or c.edge_focus), "--pixels 0 needs --mask-noise 0 and --edge-focus 0"))
     data.enough_slots(c, given)
     return c
@@ -241,7 +243,7 @@ def build(c: Config) -> Model:
             return PixelDecoder(dim, width, outputs, c.size, c.decoder_depth, waves, band)
         return ConvDecoder(dim, width, outputs, c.size, c.decoder_depth, c.doublings)
 
-    encoder = Encoder(1 if c.model == "disa" and c.sobel else 3, c.channels, c.size, c.stride)
+    encoder = Encoder(1 if c.model == "disa" and c.sobel else 3, c.channels, c.size, c.stride, c.kernel)
     if c.model == "sa":
         return SA(encoder, decoder(c.dim, c.decoder_channels, 4, c.texture_waves), c.dim, c.iterations, c.gain)
     attention = InvariantSlotAttention(c.channels, encoder.size, c.dim, c.slots, c.iterations, c.hidden, reach=c.reach,
@@ -265,6 +267,8 @@ def quick(dataset: str, model: str, size: int) -> dict[str, Any]:
              variance=0.05, variance_start=400, slot_noise=0.0, pixels=192, edge_focus=3.0, mask_noise=1.5, steps=8500,
              batch_size=16, lr=2e-3, beta2=0.99, muon_lr=5e-3, warmup=100, half_life=0, cooldown=5000, clip=0.03,
              plain_noise=0.6 if dataset in ("tetrominoes", "clevr6") else 0.0)  # their background never changes
+    if (dataset, model) == ("tetrominoes", "disa"):
+        c |= dict(stride=3, kernel=3, pixels=128, steps=7000, cooldown=4100, lr=1.5e-3, muon_lr=3.5e-3, muon_decay=0.05)
     if (dataset, model) == ("multi-dsprites", "disa"):
         c |= dict(texture_waves=0, texture_width=32, clip_textures=True, variance=0.02, edge_focus=10.0,
                   sparsity=5e-3, lr=1e-3, muon_lr=2.5e-3)

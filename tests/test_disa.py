@@ -114,7 +114,7 @@ def test_the_texture_half_is_equation_6():
 def test_the_schedules():
     paper, quick = (disa.configure(dict(dataset="tetrominoes", preset=name)) for name in ("paper", "quick"))
     assert [disa.schedule(paper, s) for s in (5000, 10_000, 100_000)] == pytest.approx([0.48297, 0.93303, 0.5], 1e-4)
-    assert [disa.schedule(quick, s) for s in (50, 3000, 6001, 8500)] == pytest.approx([0.5, 1, 0.5, 1 / 5000])
+    assert [disa.schedule(quick, s) for s in (50, 2000, 4951, 7000)] == pytest.approx([0.5, 1, 0.5, 1 / 4100])
 
 
 def test_plain_convolutions_start_like_transposed_ones():
