@@ -181,6 +181,7 @@ class Config(Recipe):
     pixels: int = 0             # Training draws this many pixels of each image; 0 draws all.
     edge_focus: float = 0.0     # With --pixels, a pixel near an edge has this much extra chance to be drawn.
     mask_noise: float = 0.0     # With --pixels, the masks' logits get Gumbel noise that rises to this size.
+    vector_noise: float = 0.0   # With --pixels, the decoders get the slots with noise of this deviation.
     sparsity: float = 0.0       # Each slot in use has a cost, whose weight rises to this.
     # The optimiser
     steps: int = 100_366        # Train for this many steps; the whole schedule stretches with them.
@@ -232,7 +233,8 @@ def configure(given: dict[str, Any]) -> Config:
             f"--size must halve {c.doublings} times (--doublings), and --decoder-depth be as large"),
            (c.kernel * c.texture_kernel % 2 == 0, "--kernel and --texture-kernel must be odd"),
            (c.beta2 >= 1, "--beta2 must be less than 1"),
-           (not c.pixels and (c.mask_noise or c.edge_focus), "--pixels 0 needs --mask-noise 0 and --edge-focus 0"))
+           (not c.pixels and (c.mask_noise or c.edge_focus or c.vector_noise),
+            "--pixels 0 needs --mask-noise 0, --edge-focus 0 and --vector-noise 0"))
     data.enough_slots(c, given)
     return c
 
@@ -288,11 +290,14 @@ def sample_pixels(c: Config, image: Tensor, step: int) -> list[Tensor]:
     # A mask can paint shading by being half open, and dark pixels then go to the background. Noise on the logits
     # makes half-open masks flicker, so they shut. It comes in late, because at first it would make them too large.
     gumbel = -image.new_empty(len(image), c.slots, c.pixels).exponential_().clamp(min=1e-9).log()
-    return [where, c.mask_noise * ramp(c, step, 0.15, 0.8) * gumbel]
+    # The variance term can be met by shrinking a vector, which erases nothing. Under noise, small means lost.
+    blur = torch.randn(len(image), c.slots, c.dim * (2 if c.model == "disa" else 1), device=image.device)
+    return [where, c.mask_noise * ramp(c, step, 0.15, 0.8) * gumbel, c.vector_noise * blur]
 
 
-def sampled_error(model: Model, slots: Slots, target: Tensor, where: Tensor, flicker: Tensor) -> tuple[Tensor, Drawing]:
-    drawing = model.decode(slots, where)
+def sampled_error(model: Model, slots: Slots, target: Tensor,
+                  where: Tensor, flicker: Tensor, blur: Tensor) -> tuple[Tensor, Drawing]:
+    drawing = model.decode(slots._replace(vectors=slots.vectors + blur), where)
     noisy = Drawing(drawing.logits + flicker, drawing.textures)
     return F.mse_loss(noisy.image, target.take_along_dim(where[..., None], dim=1)), drawing
 
