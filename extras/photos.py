@@ -86,6 +86,7 @@ class HalfSide(Patches):
 
 class Model(l2c.Model):
     grasp: Tensor
+    optional = ("grasp",)  # a checkpoint without it keeps its slots' masks
 
     def __init__(self, c: Config) -> None:
         side = c.size // (2 * PATCH)

@@ -87,6 +87,15 @@ def test_kmeans_takes_over_by_name_where_the_slots_fail(words, tmp_path, capsys,
     assert (ours == baseline) == (ours["model"] == "k-means") == (grasp < 0.7)
 
 
+def test_a_checkpoint_without_a_grasp_opens_and_uses_its_slots(words, tmp_path):
+    command(*words, tmp_path)
+    saved = checkpoint(tmp_path)
+    del saved["model"]["grasp"]
+    torch.save(saved, tmp_path / "checkpoint.pt")
+    model = photos.load(tmp_path)
+    assert not model.failed and torch.equal(model.network.components.basis, saved["model"]["components.basis"])
+
+
 def test_grasp_is_one_for_the_true_segments_and_zero_for_one_slot(words, tmp_path, monkeypatch):
     command(*words, tmp_path)
     model, true = photos.load(tmp_path), F.one_hot(torch.tensor([0, 1, 1, 2]).expand(2, 4, 4)).movedim(-1, 1).float()

@@ -127,7 +127,8 @@ def weights_of(model: nn.Module) -> dict[str, Tensor]:
 
 def load_weights(model: nn.Module, path: Path) -> dict[str, Any]:
     state = read_checkpoint(path)
-    ours, theirs = weights_of(model), state["model"]
+    ours = weights_of(model)
+    theirs = {name: ours[name] for name in getattr(model, "optional", ())} | state["model"]
     for name in [*ours, *theirs]:
         if name not in ours or name not in theirs or ours[name].shape != theirs[name].shape:
             raise UserError(f"the weights in {path} belong to another architecture: they differ at {name}")
