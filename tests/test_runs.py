@@ -151,7 +151,7 @@ def test_default_folder_and_first_lines(records, tmp_path, monkeypatch, capsys):
 
 def test_another_recipe_is_refused_and_another_machine_is_not(run, records, tmp_path):
     before = (run / "checkpoint.pt").read_bytes()
-    assert "--lr 0.002, not --lr 0.5" in refusal(*flags("disa.py", records, run), "--lr", 0.5)
+    assert "--lr 0.0015, not --lr 0.5" in refusal(*flags("disa.py", records, run), "--lr", 0.5)
     moved = shutil.copy(records, tmp_path / "moved.tfrecords")
     assert "at step 3" in command(*flags("disa.py", moved, run), "--precision", "fp32", "--accumulate", 2)
     assert "other images" in refusal(*flags("disa.py", write_tetrominoes(moved, 24, seed=1), run))
@@ -269,8 +269,9 @@ def test_a_run_that_format_1s_first_release_left_unfinished_goes_on(records, tmp
 
     shutil.copytree(ROOT / "tests/format1/disa", tmp_path / "old")
     assert checkpoint(tmp_path / "old")["step"] == 3
-    command(*words("old"))
-    command(*words("new"))
+    named = " ".join(re.findall(r"(--[\w-]+ \S+), not", refusal(*words("old")))).split()  # its preset's settings
+    command(*words("old"), *named)
+    command(*words("new"), *named)
     old, new = ([row["loss"] for row in checkpoint(tmp_path / name)["log"]] for name in ("old", "new"))
     assert len(old) == 6 and old == pytest.approx(new, rel=1e-3)
 
