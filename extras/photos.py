@@ -71,7 +71,8 @@ class Components(nn.Module):
         self.basis.copy_(directions[:, -count:] / variances[-count:].mean().clamp(min=1e-9).sqrt())
 
     def forward(self, features: Tensor) -> Tensor:
-        return as_image((as_tokens(features) - self.mean) @ self.basis, features.shape[2])  # (B, C, h, w)
+        x = as_tokens(features).to(self.mean) - self.mean                   # cached features are fp16, and on the CPU
+        return as_image(x @ self.basis, features.shape[2])                  # (B, C, h, w)
 
 
 class HalfSide(Patches):
@@ -262,7 +263,7 @@ class Trained(FromRun[Config, Model]):
 
     def attend(self, features: Tensor, shared: bool = False) -> metrics.Reading:
         """The attention (B, K, h, w) and the slots, from DINOv2's features on any grid."""
-        c, x = self.config, self.network.components(features.to(self.network.components.mean))
+        c, x = self.config, self.network.components(features)
         noise = torch.randn(1 if shared else len(x), c.slots, c.dim).to(x.device)
         # The slots approach a fixed point. More rounds than training can afford join more parts into wholes.
         (encoder := self.network.encoder).attention.iterations = 4 * c.iterations
@@ -280,14 +281,16 @@ class Trained(FromRun[Config, Model]):
         return torch.cat([follow_edges(*one) for one in zip(attention.split(1), image.split(1), strict=True)])
 
     def read(self, images: Tensor, *, shared: bool = False) -> metrics.Reading:
-        attention, slots, _ = self.attend(features := self.fine_features(image := self.prepared(images)), shared)
+        c, features = self.config, self.fine_features(image := self.prepared(images))
         if self.failed:  # no slot describes these segments
-            attention, slots = self.clusters(features), torch.full_like(slots, torch.nan)
+            attention, slots = self.clusters(features), image.new_full((len(image), c.slots, c.dim), torch.nan)
+        else:
+            attention, slots, _ = self.attend(features, shared)
         return metrics.Reading(self.outlined(attention, image), slots, None)
 
     def clusters(self, features: Tensor, position: float = 9, seed: int = 0) -> Tensor:
         """The baseline, which learns nothing: k-means on each photo's features and places. Masks (B, K, h, w)."""
-        x, count = self.network.components(features.to(self.network.components.mean)), self.config.slots
+        x, count = self.network.components(features), self.config.slots
         points = torch.cat([as_tokens(x).cpu(), position * grid(x.shape[2]).expand(len(x), -1, -1)], dim=2)
         centres = [torch.from_numpy(vq.kmeans(one.numpy(), count, iter=5, seed=seed)[0]) for one in points]
         nearest = torch.stack([torch.cdist(*pair).argmin(dim=1) for pair in zip(points, centres, strict=True)])
@@ -296,7 +299,7 @@ class Trained(FromRun[Config, Model]):
     @torch.no_grad()
     def grasp(self, features: Tensor) -> float:
         """The variance that the slots' masks explain, as a share of what k-means' do. It needs no labels."""
-        x = self.network.components(features.to(self.network.components.mean))
+        x = self.network.components(features)
         return (explained(self.attend(features).masks, x) / explained(self.clusters(features), x)).item()
 
     @property
@@ -312,7 +315,7 @@ class Trained(FromRun[Config, Model]):
     @torch.no_grad()
     def loss(self, features: Tensor) -> float:
         assert self.network.surrogate
-        target = HalfSide().encode(self.network.components(features.to(self.network.components.mean)))
+        target = HalfSide().encode(self.network.components(features))
         return F.mse_loss(self.network.surrogate(self.attend(features).slots), target).item()
 
     def score(self, scenes: data.Scenes) -> dict[str, Any]:

@@ -263,13 +263,18 @@ def test_a_full_cache_is_named():
         cache.cached("anything", None, blocks())
 
 
+def flags_in_refusal(*words):
+    """The settings of the saved run, where today's preset has others."""
+    return " ".join(re.findall(r"(--[\w-]+ \S+), not", refusal(*words))).split()
+
+
 def test_a_run_that_format_1s_first_release_left_unfinished_goes_on(records, tmp_path):
     def words(name):
         return *flags("disa.py", records, tmp_path / name, 6), "--precision", "fp32", "--texture-width", 16
 
     shutil.copytree(ROOT / "tests/format1/disa", tmp_path / "old")
     assert checkpoint(tmp_path / "old")["step"] == 3
-    named = " ".join(re.findall(r"(--[\w-]+ \S+), not", refusal(*words("old")))).split()  # its preset's settings
+    named = flags_in_refusal(*words("old"))
     command(*words("old"), *named)
     command(*words("new"), *named)
     old, new = ([row["loss"] for row in checkpoint(tmp_path / name)["log"]] for name in ("old", "new"))
@@ -280,7 +285,7 @@ def test_an_l2c_run_of_format_1_goes_on_with_the_flags_that_the_refusal_names(re
     folder = shutil.copytree(ROOT / "tests/format1/l2c", tmp_path / "old")
     words = *flags("l2c.py", records, folder, 6), "--precision", "fp32"
     assert "at step 3" in command("l2c.py", "eval", folder, "--data", records, "--split", "all")
-    command(*words, *" ".join(re.findall(r"(--[\w-]+ \S+), not", refusal(*words))).split())
+    command(*words, *flags_in_refusal(*words))
     unbroken = [4.08417, 4.01215, 3.94073, 3.92189, 3.9044, 3.78904]  # from the release that saved it
     assert [row["loss"] for row in checkpoint(folder)["log"]] == pytest.approx(unbroken, rel=1e-3)
 
