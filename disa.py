@@ -181,7 +181,7 @@ class Config(Recipe):
     pixels: int = 0             # Training draws this many pixels of each image; 0 draws all.
     edge_focus: float = 0.0     # With --pixels, a pixel near an edge has this much extra chance to be drawn.
     mask_noise: float = 0.0     # With --pixels, the masks' logits get Gumbel noise that rises to this size.
-    vector_noise: float = 0.0   # With --pixels, the decoders get the slots with noise of this deviation.
+    vector_noise: float = 0.0   # With --pixels, what the variance term covers is decoded with this much noise.
     sparsity: float = 0.0       # Each slot in use has a cost, whose weight rises to this.
     # The optimiser
     steps: int = 100_366        # Train for this many steps; the whole schedule stretches with them.
@@ -292,6 +292,7 @@ def sample_pixels(c: Config, image: Tensor, step: int) -> list[Tensor]:
     gumbel = -image.new_empty(len(image), c.slots, c.pixels).exponential_().clamp(min=1e-9).log()
     # The variance term can be met by shrinking a vector, which erases nothing. Under noise, small means lost.
     blur = torch.randn(len(image), c.slots, c.dim * (2 if c.model == "disa" else 1), device=image.device)
+    blur[..., c.dim :] *= c.variance_of_shape  # a half that the term leaves alone would only lose precision
     return [where, c.mask_noise * ramp(c, step, 0.15, 0.8) * gumbel, c.vector_noise * blur]
 
 

@@ -209,6 +209,15 @@ def test_plain_noise_shifts_two_images_in_three():
     assert shifts.flatten(1).any(dim=1).float().mean() == pytest.approx(2 / 3, abs=0.03)
 
 
+@pytest.mark.parametrize("flags", [{}, {"variance_of_shape": True}, {"model": "isa"}], ids=str)
+def test_vector_noise_falls_on_just_the_numbers_that_the_variance_term_pulls_on(flags):
+    config = disa.configure(dict(dataset="tetrominoes", preset="quick", variance=1.0, vector_noise=0.5) | flags)
+    blur = disa.draw_batch(config, torch.zeros(500, 3, 2, 2), 1)[-1]
+    vectors = torch.randn_like(blur, requires_grad=True)
+    disa.objective(config, config.steps, torch.zeros(()), vectors, torch.zeros(()))[0].backward()
+    torch.testing.assert_close(blur.std(dim=(0, 1)), 0.5 * vectors.grad.any(dim=(0, 1)), atol=0.05, rtol=0)
+
+
 def test_steps_stretch_the_schedule():
     config = disa.configure(dict(dataset="clevrtex", preset="paper", steps=1500, half_life=7))
     assert (config.warmup, config.variance_start, config.half_life) == (100, 100, 7)
