@@ -168,19 +168,19 @@ def test_init_starts_from_another_run(run, records, tmp_path):
 def test_a_loss_that_is_not_finite_keeps_the_last_checkpoint(script, records, tmp_path, monkeypatch):
     def poison(self, picture):
         save(self, picture)
-        saved.append(self.step)
         next(self.model.encoder.parameters() if script == "l2c.py" else self.model.parameters()).data.fill_(
             float("nan")
         )
 
-    save, saved = runs.Run.save, []
+    save = runs.Run.save
     monkeypatch.setattr(runs.Run, "save", poison)
-    message = refusal(*flags(script, records, tmp_path, 100))
-    (step,) = saved  # the clock can bring the first save forward
-    assert f"the checkpoint of step {step} is kept" in message
-    assert step < int(message.split("no longer finite by step ")[1].split(";")[0]) <= step + 2
-    assert checkpoint(tmp_path)["step"] == step
-    assert all(w.isfinite().all() for w in checkpoint(tmp_path)["model"].values())
+    monkeypatch.setattr(runs.Run, "time_to_save", runs.Run.time_to_validate)  # a slow machine would save sooner
+    assert "no longer finite by step 51; the checkpoint of step 50 is kept" in refusal(
+        *flags(script, records, tmp_path, 100)
+    )
+    assert checkpoint(tmp_path)["step"] == 50 and all(
+        w.isfinite().all() for w in checkpoint(tmp_path)["model"].values()
+    )
 
 
 class Trap:
