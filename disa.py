@@ -183,6 +183,7 @@ class Config(Recipe):
     mask_noise: float = 0.0     # With --pixels, the masks' logits get Gumbel noise that rises to this size.
     vector_noise: float = 0.0   # With --pixels, what the variance term covers is decoded with this much noise.
     sparsity: float = 0.0       # Each slot in use has a cost, whose weight rises to this.
+    ramp_steps: int = 0         # Mask noise and sparsity rise as in a run of this many steps; 0 means --steps.
     # The optimiser
     steps: int = 100_366        # Train for this many steps; the whole schedule stretches with them.
     batch_size: int = 64        # A batch has this many images, over all processes.
@@ -278,7 +279,8 @@ def quick(dataset: str, model: str, size: int) -> dict[str, Any]:
 
 
 def ramp(c: Config, step: int, start: float, end: float) -> float:
-    return min(1, max(0, (step / c.steps - start) / (end - start)))  # from 0 to 1, between two shares of the run
+    """From 0 to 1, between two shares of the run. A long run must not wait so long, or half-open masks take root."""
+    return min(1, max(0, (step / (c.ramp_steps or c.steps) - start) / (end - start)))
 
 
 def sample_pixels(c: Config, image: Tensor, step: int) -> list[Tensor]:

@@ -218,6 +218,14 @@ def test_vector_noise_falls_on_just_the_numbers_that_the_variance_term_pulls_on(
     torch.testing.assert_close(blur.std(dim=(0, 1)), 0.5 * vectors.grad.any(dim=(0, 1)), atol=0.05, rtol=0)
 
 
+@pytest.mark.parametrize(("flags", "halfway"), [({}, 9500), ({"ramp_steps": 2000}, 950)], ids=str)
+def test_mask_noise_rises_over_the_run_or_over_ramp_steps(flags, halfway):
+    config = disa.configure(dict(dataset="tetrominoes", preset="quick", steps=20_000, mask_noise=2.0) | flags)
+    spread = [disa.draw_batch(config, torch.zeros(200, 3, 2, 2), step)[-2].std() for step in (1, halfway, 2 * halfway)]
+    gumbel = torch.pi / 6**0.5  # the deviation of the standard Gumbel distribution
+    assert spread == pytest.approx([0, gumbel, 2 * gumbel], rel=0.03)
+
+
 def test_steps_stretch_the_schedule():
     config = disa.configure(dict(dataset="clevrtex", preset="paper", steps=1500, half_life=7))
     assert (config.warmup, config.variance_start, config.half_life) == (100, 100, 7)
