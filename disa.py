@@ -59,9 +59,10 @@ def sobel(image: Tensor) -> Tensor:
 class DISA(nn.Module):
     def __init__(self, shape_encoder: Encoder, attention: InvariantSlotAttention, mask_decoder: Decoder,
                  texture_encoder: Encoder, texture_decoder: Decoder, dim: int, *,
-                 gain: float = 1, use_sobel: bool = True, clip_textures: bool = True) -> None:
+                 gain: float = 1, use_sobel: bool = True, edge_power: float = 1, clip_textures: bool = True) -> None:
         super().__init__()
-        self.dim, self.gain, self.use_sobel, self.clip_textures = dim, gain, use_sobel, clip_textures
+        self.dim, self.gain, self.clip_textures = dim, gain, clip_textures
+        self.use_sobel, self.edge_power = use_sobel, edge_power
         self.shape_encoder, self.attention, self.mask_decoder = shape_encoder, attention, mask_decoder
         self.texture_encoder, self.texture_decoder = texture_encoder, texture_decoder
         channels = texture_encoder.channels
@@ -73,7 +74,8 @@ class DISA(nn.Module):
 
     def encode(self, image: Tensor, noise: Tensor) -> Slots:
         # Eq. 5: the objects are found from the edges alone, so these vectors know shape, not colour.
-        shape = self.attention(self.shape_encoder(sobel(image) if self.use_sobel else image), noise)
+        # Not in the paper: under a power below 1, a faint object's outline looks much like a bright one's.
+        shape = self.attention(self.shape_encoder(sobel(image) ** self.edge_power if self.use_sobel else image), noise)
 
         # Eq. 6: S^tex = h(sum_j w_j f(v(X) + g(G^i))). There is no second competition: each slot
         # reads the colours under the attention that it has already won.
@@ -172,6 +174,7 @@ class Config(Recipe):
     clip_textures: bool = True  # Clip DISA's textures to [0, 1].
     # Separating shape from texture
     sobel: bool = True          # The shape encoder sees only edges; turning this off is an ablation of F.1.
+    edge_power: float = 1.0     # The shape encoder sees the edges' strength raised to this power.
     variance: float = 0.32      # This is lambda, the variance term's weight in Eq. 7; 0 is an ablation of F.1.
     variance_of_shape: bool = False  # The variance term covers the shape half too.
     variance_start: int = 0     # The variance term counts from this step.
@@ -199,9 +202,10 @@ class Config(Recipe):
     durations = "warmup", "half_life", "cooldown", "variance_start"
     architecture = ("dim", "iterations", "channels", "texture_channels", "kernel", "texture_kernel", "stride", "hidden",
                     "learn_frames", "use_scale", "first_scale", "reach", "decoder", "decoder_channels", "texture_width",
-                    "decoder_depth", "doublings", "texture_waves", "mask_waves", "gain", "clip_textures", "sobel")
+                    "decoder_depth", "doublings", "texture_waves", "mask_waves", "gain", "clip_textures", "sobel",
+                    "edge_power")
     positive = ("dim", "iterations", "channels", "texture_channels", "stride", "hidden", "reach", "decoder_channels",
-                "texture_width", "decoder_depth")
+                "texture_width", "decoder_depth", "edge_power")
 
 
 # Appendix D.1 and the released code. Datasets that the paper lacks take the nearest one's recipe.
@@ -257,7 +261,7 @@ def build(c: Config) -> Model:
     texture_encoder = Encoder(3, c.texture_channels, c.size, c.stride, c.texture_kernel)
     texture_decoder = decoder(2 * c.dim, c.texture_width, 3, c.texture_waves)
     return DISA(encoder, attention, mask_decoder, texture_encoder, texture_decoder, c.dim,
-                gain=c.gain, use_sobel=c.sobel, clip_textures=c.clip_textures)
+                gain=c.gain, use_sobel=c.sobel, edge_power=c.edge_power, clip_textures=c.clip_textures)
 
 
 # ------------------------------------------------------------------------------------------------
@@ -429,7 +433,7 @@ class Trained(FromRun[Config, Model]):
         parts = figures.slot_columns(drawing.textures.unflatten(2, square), drawing.masks.unflatten(2, square))
         seen = {"image": (image := self.prepared(images))}
         if self.config.model == "disa" and self.config.sobel:
-            seen["Sobel"] = (sobel(image) / 2).clamp(max=1).expand_as(image)
+            seen["Sobel"] = (sobel(image) ** self.config.edge_power / 2).clamp(max=1).expand_as(image)
         return figures.by_column(figures.tiles(**seen, reconstruction=self.decode(slots)) | parts)
 
 

@@ -152,6 +152,15 @@ def test_sobel_equals_the_doubled_kernels():
     )
 
 
+def test_under_a_square_root_a_quarter_of_the_contrast_gives_half_the_edge():
+    (config, m), image, seen = make(size=8, edge_power=0.5), torch.rand(1, 3, 8, 8), []
+    m.shape_encoder.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    for contrast in 1, 0.25:
+        m.encode(contrast * image, disa.first_noise(config, image))
+    torch.testing.assert_close(seen[1], seen[0] / 2, atol=1e-3, rtol=0)
+    torch.testing.assert_close(seen[0].square(), disa.sobel(image))
+
+
 @pytest.mark.parametrize("dataset", ["tetrominoes", "clevr6"])
 def test_variance_term_is_equation_7(dataset):
     config = disa.configure(dict(dataset=dataset, preset="paper", batch_size=5, slots=4))
