@@ -42,7 +42,7 @@ from support.training import FromRun, Machine, Recipe, Run, adam, inherited, lea
 # The model
 
 
-def sobel(image: Tensor) -> Tensor:
+def sobel(image: Tensor, strongest: bool = False) -> Tensor:
     """How fast the colour changes at each pixel: outlines stay, and flat colour is gone."""
     with float32(image):
         # Not in the paper: the code filters at three times the size, which makes the edges thin.
@@ -52,17 +52,21 @@ def sobel(image: Tensor) -> Tensor:
         gx = dx[..., :-2, :] + 2 * dx[..., 1:-1, :] + dx[..., 2:, :]        # (B, 3, 3H - 2, 3W - 2)
         gy = dy[..., :-2] + 2 * dy[..., 1:-1] + dy[..., 2:]
         # Eq. 9. The code's kernels are twice the paper's, hence the 4.
-        edges = (4 * (gx * gx + gy * gy) + 1e-8).sqrt().mean(dim=1, keepdim=True)
+        edges = (4 * (gx * gx + gy * gy) + 1e-8).sqrt()
+        # Eq. 9's mean over the channels lets some colour through: on black, yellow has twice the edge of red.
+        # Not in the paper: in its strongest channel, each has the same.
+        edges = edges.amax(dim=1, keepdim=True) / 2 if strongest else edges.mean(dim=1, keepdim=True)
         return F.interpolate(edges, image.shape[2:], mode="bilinear")       # (B, 1, H, W)
 
 
 class DISA(nn.Module):
     def __init__(self, shape_encoder: Encoder, attention: InvariantSlotAttention, mask_decoder: Decoder,
                  texture_encoder: Encoder, texture_decoder: Decoder, dim: int, *,
-                 gain: float = 1, use_sobel: bool = True, edge_power: float = 1, clip_textures: bool = True) -> None:
+                 gain: float = 1, use_sobel: bool = True, strongest_edge: bool = False, edge_power: float = 1,
+                 clip_textures: bool = True) -> None:
         super().__init__()
         self.dim, self.gain, self.clip_textures = dim, gain, clip_textures
-        self.use_sobel, self.edge_power = use_sobel, edge_power
+        self.use_sobel, self.strongest_edge, self.edge_power = use_sobel, strongest_edge, edge_power
         self.shape_encoder, self.attention, self.mask_decoder = shape_encoder, attention, mask_decoder
         self.texture_encoder, self.texture_decoder = texture_encoder, texture_decoder
         channels = texture_encoder.channels
@@ -72,10 +76,13 @@ class DISA(nn.Module):
         self.texture_head = mlp(dim, 128, dim)                                                # h
         self.decoder_code = nn.Linear(2, 2 * dim)
 
+    def edges(self, image: Tensor) -> Tensor:
+        # Not in the paper: under a power below 1, a faint object's outline looks much like a bright one's.
+        return sobel(image, self.strongest_edge) ** self.edge_power
+
     def encode(self, image: Tensor, noise: Tensor) -> Slots:
         # Eq. 5: the objects are found from the edges alone, so these vectors know shape, not colour.
-        # Not in the paper: under a power below 1, a faint object's outline looks much like a bright one's.
-        shape = self.attention(self.shape_encoder(sobel(image) ** self.edge_power if self.use_sobel else image), noise)
+        shape = self.attention(self.shape_encoder(self.edges(image) if self.use_sobel else image), noise)
 
         # Eq. 6: S^tex = h(sum_j w_j f(v(X) + g(G^i))). There is no second competition: each slot
         # reads the colours under the attention that it has already won.
@@ -174,6 +181,7 @@ class Config(Recipe):
     clip_textures: bool = True  # Clip DISA's textures to [0, 1].
     # Separating shape from texture
     sobel: bool = True          # The shape encoder sees only edges; turning this off is an ablation of F.1.
+    strongest_edge: bool = False  # An edge is as strong as in its strongest channel, not as the channels' mean.
     edge_power: float = 1.0     # The shape encoder sees the edges' strength raised to this power.
     variance: float = 0.32      # This is lambda, the variance term's weight in Eq. 7; 0 is an ablation of F.1.
     variance_of_shape: bool = False  # The variance term covers the shape half too.
@@ -203,7 +211,7 @@ class Config(Recipe):
     architecture = ("dim", "iterations", "channels", "texture_channels", "kernel", "texture_kernel", "stride", "hidden",
                     "learn_frames", "use_scale", "first_scale", "reach", "decoder", "decoder_channels", "texture_width",
                     "decoder_depth", "doublings", "texture_waves", "mask_waves", "gain", "clip_textures", "sobel",
-                    "edge_power")
+                    "strongest_edge", "edge_power")
     positive = ("dim", "iterations", "channels", "texture_channels", "stride", "hidden", "reach", "decoder_channels",
                 "texture_width", "decoder_depth", "edge_power")
 
@@ -260,8 +268,9 @@ def build(c: Config) -> Model:
     mask_decoder = decoder(c.dim, c.decoder_channels, 1, c.mask_waves, band=1.5)
     texture_encoder = Encoder(3, c.texture_channels, c.size, c.stride, c.texture_kernel)
     texture_decoder = decoder(2 * c.dim, c.texture_width, 3, c.texture_waves)
-    return DISA(encoder, attention, mask_decoder, texture_encoder, texture_decoder, c.dim,
-                gain=c.gain, use_sobel=c.sobel, edge_power=c.edge_power, clip_textures=c.clip_textures)
+    return DISA(encoder, attention, mask_decoder, texture_encoder, texture_decoder, c.dim, gain=c.gain,
+                use_sobel=c.sobel, strongest_edge=c.strongest_edge, edge_power=c.edge_power,
+                clip_textures=c.clip_textures)
 
 
 # ------------------------------------------------------------------------------------------------
@@ -432,8 +441,8 @@ class Trained(FromRun[Config, Model]):
         drawing, square = self.network.decode(slots := self.encode(images)), images.shape[2:]
         parts = figures.slot_columns(drawing.textures.unflatten(2, square), drawing.masks.unflatten(2, square))
         seen = {"image": (image := self.prepared(images))}
-        if self.config.model == "disa" and self.config.sobel:
-            seen["Sobel"] = (sobel(image) ** self.config.edge_power / 2).clamp(max=1).expand_as(image)
+        if isinstance(self.network, DISA) and self.network.use_sobel:
+            seen["Sobel"] = (self.network.edges(image) / 2).clamp(max=1).expand_as(image)
         return figures.by_column(figures.tiles(**seen, reconstruction=self.decode(slots)) | parts)
 
 

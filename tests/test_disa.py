@@ -152,6 +152,14 @@ def test_sobel_equals_the_doubled_kernels():
     )
 
 
+def test_the_strongest_edge_is_the_same_for_red_and_yellow():
+    red, yellow = torch.rand(1, 1, 8, 8) * torch.tensor([[1.0, 0, 0], [1, 1, 0]])[:, None, :, None, None]
+    for strongest, ratio in (False, 2), (True, 1):
+        _, m = make(size=8, strongest_edge=strongest)
+        torch.testing.assert_close(m.edges(yellow), ratio * m.edges(red), atol=1e-3, rtol=0)
+    torch.testing.assert_close(m.edges(red), 1.5 * disa.sobel(red), atol=1e-3, rtol=0)
+
+
 def test_under_a_square_root_a_quarter_of_the_contrast_gives_half_the_edge():
     (config, m), image, seen = make(size=8, edge_power=0.5), torch.rand(1, 3, 8, 8), []
     m.shape_encoder.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
