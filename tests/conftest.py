@@ -3,6 +3,7 @@ import socket
 from pathlib import Path
 
 import pytest
+import torch
 
 from helpers import write_tetrominoes
 from support.files import cache_folder
@@ -19,6 +20,12 @@ def private_cache(tmp_path_factory):
         deaf.bind(("127.0.0.1", 0))
         os.environ["https_proxy"] = os.environ["HTTPS_PROXY"] = f"http://127.0.0.1:{deaf.getsockname()[1]}"
         yield
+
+
+@pytest.fixture(autouse=True)
+def gradual_underflow():
+    """Training turns it off for its whole process, and Hypothesis draws no floats without it."""
+    torch.set_flush_denormal(False)
 
 
 @pytest.fixture(scope="session")

@@ -8,11 +8,22 @@ import torch
 from torch import nn
 
 import disa
+from helpers import finished, start
 from support.training import Machine, Run, machine
 
 
 def settings(**given):
     return disa.configure(dict(dataset="tetrominoes", preset="quick", device="cpu", precision="fp32") | given)
+
+
+def test_every_thread_of_a_run_rounds_subnormal_numbers_to_zero(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import disa, torch\n"
+        "disa.Machine(disa.configure(dict(dataset='tetrominoes', device='cpu')))\n"
+        "for factor in 1e-7, 1e-10:\n"
+        "    print((torch.full([10**6], 1e-30) * factor).view(torch.int32).count_nonzero().item())"
+    )
+    assert finished(start(tmp_path / "script.py", env={"OMP_NUM_THREADS": "2"})).split() == ["1000000", "0"]
 
 
 def test_without_a_compiler_auto_runs_eagerly_and_says_so(monkeypatch, capsys):
