@@ -24,7 +24,7 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def gradual_underflow():
-    """Training turns it off for its whole process, and Hypothesis draws no floats without it."""
+    """A command turns it off for its whole process, and Hypothesis draws no floats without it."""
     torch.set_flush_denormal(False)
 
 

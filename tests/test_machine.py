@@ -16,14 +16,16 @@ def settings(**given):
     return disa.configure(dict(dataset="tetrominoes", preset="quick", device="cpu", precision="fp32") | given)
 
 
-def test_every_thread_of_a_run_rounds_subnormal_numbers_to_zero(tmp_path):
+def test_every_thread_of_a_command_rounds_subnormal_numbers_to_zero(tmp_path):
     (tmp_path / "script.py").write_text(
         "import disa, torch\n"
-        "disa.Machine(disa.configure(dict(dataset='tetrominoes', device='cpu')))\n"
+        "disa.main()\n"
         "for factor in 1e-7, 1e-10:\n"
         "    print((torch.full([10**6], 1e-30) * factor).view(torch.int32).count_nonzero().item())"
     )
-    assert finished(start(tmp_path / "script.py", env={"OMP_NUM_THREADS": "2"})).split() == ["1000000", "0"]
+    words = "edit", "pretrained/disa-tetrominoes", "--scenes", 0
+    out = finished(start(tmp_path / "script.py", *words, env={"OMP_NUM_THREADS": "2"}, cwd=tmp_path))
+    assert out.split()[-2:] == ["1000000", "0"]
 
 
 def test_without_a_compiler_auto_runs_eagerly_and_says_so(monkeypatch, capsys):

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
+import torch
+
 from support import UserError
 from support.training.checkpoints import find
 from support.training.settings import Recipe, flag
@@ -93,6 +95,9 @@ class Commands:
 
     def parse(self) -> tuple[str, argparse.Namespace]:
         """The command's name, which may be "train", and its arguments."""
+        # Sharp masks and their gradients hold numbers below 1e-38, on which Intel's CPUs are slow. Those become 0.
+        # The setting is for a process of our own, and comes before any work, as new threads inherit it.
+        torch.set_flush_denormal(True)
         if (name := "".join(sys.argv[1:2])) in self.parsers:
             return name, self.parsers[name].parse_args(sys.argv[2:])
         lines = ["Train a model, or resume its run. Other commands, each with its own --help:\n"]

@@ -76,9 +76,6 @@ class Machine:
     def __init__(self, settings: MachineSettings) -> None:
         self.device = choose_device(settings.device)
         self.cuda = self.device.type == "cuda"
-        # Sharp masks send back gradients below 1e-38, on which Intel's CPUs are many times slower. They become 0.
-        # This comes before any work, as PyTorch's threads take the setting from this one when they start.
-        torch.set_flush_denormal(True)
         if self.cuda:
             torch.cuda.set_device(self.device)
             # Only the main thread hears Ctrl-C, so it must be the one that compiles the backward pass.
